@@ -1,0 +1,74 @@
+// Element types, and the description of an array that drivers work from.
+#pragma once
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#define QK_INLINE static inline __attribute__((always_inline))
+#define QK_UNROLL _Pragma("GCC unroll 32")
+#define QK_UNROLL_4 _Pragma("GCC unroll 4")
+#define QK_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define QK_MAX(a, b) ((a) > (b) ? (a) : (b))
+
+enum { QK_MAX_RANK = 64, QK_LINE = 64 };
+
+// Name, bytes, lowest and highest value. The 64-bit types are only ever loaded, and S64 values fit int32.
+#define QK_TYPES(X) \
+  X(F32, 4, 0, 0) \
+  X(F16, 2, 0, 0) \
+  X(BF16, 2, 0, 0) \
+  X(F64, 8, 0, 0) \
+  X(S8, 1, INT8_MIN, INT8_MAX) \
+  X(U8, 1, 0, UINT8_MAX) \
+  X(S16, 2, INT16_MIN, INT16_MAX) \
+  X(U16, 2, 0, UINT16_MAX) \
+  X(S4, 1, -8, 7) \
+  X(U4, 1, 0, 15) \
+  X(S32, 4, INT32_MIN, INT32_MAX) \
+  X(S64, 8, INT32_MIN, INT32_MAX) \
+  X(BOOL, 1, 0, 1)
+
+#define X(name, bytes, low, high) QK_##name,
+typedef enum { QK_TYPES(X) QK_NO_TYPE } qk_type;
+#undef X
+
+typedef struct {
+  int64_t low, high;
+} qk_range;
+
+QK_INLINE bool qk_is_float(qk_type type) { return type <= QK_F64; }
+
+QK_INLINE int qk_size(qk_type type) {
+#define X(name, bytes, low, high) bytes,
+  static const uint8_t sizes[] = {QK_TYPES(X)};
+#undef X
+  return sizes[type];
+}
+
+QK_INLINE qk_range qk_type_range(qk_type type) {
+#define X(name, bytes, low, high) {low, high},
+  static const qk_range ranges[] = {QK_TYPES(X)};
+#undef X
+  return ranges[type];
+}
+
+// Strides are in bytes. Arrays broadcast against each other from their last axis.
+typedef struct {
+  char *data;
+  ptrdiff_t *shape, *strides;
+  int ndim;
+  qk_type type;
+  bool swapped;  // the other byte order
+  bool grouped;  // has one element per group along the job's group axis
+} qk_array;
+
+// The stride along the axis `back` places before the last, or 0 where the array is broadcast.
+QK_INLINE ptrdiff_t qk_stride(const qk_array *array, int back) {
+  const int axis = array->ndim - 1 - back;
+  return axis >= 0 && array->shape[axis] != 1 ? array->strides[axis] : 0;
+}
+
+QK_INLINE ptrdiff_t qk_ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
+QK_INLINE ptrdiff_t qk_round_up(ptrdiff_t a, ptrdiff_t b) { return qk_ceil_div(a, b) * b; }
+QK_INLINE ptrdiff_t qk_abs(ptrdiff_t a) { return a < 0 ? -a : a; }
+QK_INLINE char *qk_align(char *address) { return address + -(uintptr_t)address % QK_LINE; }

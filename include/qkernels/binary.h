@@ -1,0 +1,104 @@
+// Chains of elementwise steps: their compiler, the instructions it emits, and the kernels that run them.
+#pragma once
+#include "qkernels/job.h"
+#include "qkernels/steps.h"
+
+#define X(name, ...) QK_STEP_##name,
+typedef enum { QK_STEPS(X) QK_STEP_COUNT } qk_step;
+#undef X
+
+typedef struct {
+  const char *name;
+  int operands;
+  bool on_integers, on_floats, is_heavy;
+} qk_step_info;
+
+extern const qk_step_info qk_steps[QK_STEP_COUNT];
+enum { QK_PUBLIC_STEP_COUNT = QK_STEP_select };
+
+QK_INLINE bool qk_is_comparison(qk_step step) { return step >= QK_STEP_eq && step <= QK_STEP_ge; }
+
+// Opcodes. The first five are bases, to which a step or a type is added.
+enum {
+  QK_OP_INTEGER = 0,
+  QK_OP_FLOAT = QK_OP_INTEGER + QK_STEP_COUNT,
+  QK_OP_LOAD = QK_OP_FLOAT + QK_STEP_COUNT,  // operand -> value
+  QK_OP_FETCH = QK_OP_LOAD + QK_NO_TYPE,     // operand -> temporary `extra[0]`, in 32-bit lanes
+  QK_OP_STORE = QK_OP_FETCH + QK_NO_TYPE,    // value -> result; ends the program
+  QK_OP_KEEP = QK_OP_STORE + QK_NO_TYPE,     // value -> temporary
+  QK_OP_LOAD_NARROW,                         // operand -> value, in its own width
+  QK_OP_QUANTIZE,                            // round(value / operand) + constant `extra[0]`, for 8 bits or fewer
+#define X(name, type) QK_OP_##name##_##type,
+  QK_NARROW_STEPS(X)
+#undef X
+  QK_OP_COUNT
+};
+_Static_assert(QK_OP_COUNT <= 256, "an opcode is a byte");
+
+// A slot names an operand of the job or, from QK_TEMPORARY up, one block of 32-bit lanes in the kernel.
+enum { QK_NO_SLOT = 0, QK_TEMPORARY = QK_MAX_OPERANDS, QK_KEPT = QK_TEMPORARY + 3, QK_SLOTS = QK_KEPT + 2 };
+
+typedef struct {
+  uint8_t opcode, slot;
+  uint8_t extra[2];  // a step's further operands: constants or temporaries
+  bool to_float;     // for a load or a fetch
+} qk_instruction;
+
+enum { QK_MAX_POST_OPS = 32 };
+
+typedef struct {
+  int length, streams;
+  int lane_bytes;  // 4, unless every step runs in narrower lanes
+  qk_instruction code[6 * QK_MAX_POST_OPS + 32];
+} qk_program;
+
+typedef union {
+  int32_t integer;
+  float real;
+} qk_constant;
+
+typedef struct {
+  qk_job job;  // slot 0 is the result
+  qk_program program;
+  bool is_float;   // of the running value
+  qk_range range;  // of an integer value
+  bool kept_is_float[QK_SLOTS - QK_KEPT];
+  qk_range ranges[QK_SLOTS];
+  qk_constant constants[QK_MAX_OPERANDS];
+  _Alignas(16) uint8_t table[256];
+} qk_chain;
+
+void qk_chain_init(qk_chain *chain);
+// These return a slot, which serves one step.
+int qk_chain_array(qk_chain *chain, const qk_array *array);
+int qk_chain_integer(qk_chain *chain, int32_t value);
+int qk_chain_real(qk_chain *chain, float value);
+int qk_chain_keep(qk_chain *chain, int which);  // sets the value aside; `which` is 0 or 1
+bool qk_chain_is_float(const qk_chain *chain, int slot);
+
+QK_INLINE bool qk_chain_is_constant(const qk_chain *chain, int slot) {
+  return slot < QK_TEMPORARY && chain->job.operands[slot].data == (const char *)&chain->constants[slot];
+}
+
+// Scales and zero points may be QK_NO_SLOT. The caller has checked that the step suits the types.
+void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point);
+void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int third);
+void qk_chain_apply(qk_chain *chain, qk_step step, int slot);  // a step with at most one operand
+void qk_chain_store(qk_chain *chain, int scale, int zero_point);
+// Picks the kernel for a stored chain whose job has its shape, and returns the kernel's name.
+const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend);
+
+// A scan widens `range` to hold an array's integers or, for floats, the bits of their float32 magnitudes.
+typedef struct {
+  qk_type type;
+  qk_range range;
+} qk_scan;
+
+typedef struct qk_binary_kernels {
+  qk_kernel *chain;   // runs a qk_program
+  qk_kernel *lookup;  // maps the bytes of stream 1 through a table of 256
+  qk_kernel *scan;    // updates a qk_scan from stream 0
+  // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.
+  // From zeros, that gives the highest and the lowest value, and any NaN wins.
+  qk_kernel *extremes;
+} qk_binary_kernels;

@@ -1,0 +1,71 @@
+// The elementwise driver: it turns arrays of any layout into flat runs for a kernel.
+#pragma once
+#include "qkernels/runtime.h"
+
+// A kernel may use the streams past the operands for itself.
+enum { QK_MAX_OPERANDS = 112, QK_MAX_STREAMS = QK_MAX_OPERANDS + 8 };
+
+// An operand as a kernel sees it: rows of native, adjacent elements, or one element per row.
+typedef struct {
+  char *data;
+  ptrdiff_t step;  // bytes from one element to the next
+  ptrdiff_t row_stride;
+  bool splat;       // one element stands for the row; `step` is 0
+  bool past_cache;  // the job is too large to stay cached: store around the caches
+} qk_stream;
+
+// A kernel touches only the elements that it is given, at any alignment, and may change `streams`.
+typedef void qk_kernel(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols);
+
+QK_INLINE void qk_next_row(qk_stream *streams, int count) {
+  for (int i = 0; i < count; i++) streams[i].data += streams[i].row_stride;
+}
+
+typedef struct {
+  qk_kernel *kernel;
+  const void *program;
+  float nanoseconds;  // per element, roughly
+  // Usually operand 0 is the result. In a reduction it is the input, and the others are accumulators, whose
+  // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous thread's.
+  bool reduces;
+  ptrdiff_t copy_stride;
+  int group_back;  // the group axis, in places before the last
+  ptrdiff_t group_size;  // 0 without groups
+  int ndim, count;
+  ptrdiff_t shape[QK_MAX_RANK];
+  qk_array operands[QK_MAX_OPERANDS];
+} qk_job;
+
+QK_INLINE void qk_job_init(qk_job *job) {
+  job->reduces = false;
+  job->copy_stride = job->group_size = 0;
+  job->ndim = job->count = 0;
+}
+
+QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
+  ptrdiff_t size = 1;
+  for (int axis = 0; axis < job->ndim; axis++) size *= job->shape[axis];
+  return size;
+}
+
+// Returns the number of threads, or 0 if memory ran out.
+int qk_run(const qk_runtime *runtime, const qk_job *job);
+
+// A job's loops, innermost first. Callers may narrow them to run a part of the job.
+typedef struct {
+  int ndim, count;
+  ptrdiff_t *extent;
+  ptrdiff_t *strides;  // [ndim][count]
+  char **base;
+} qk_nest;
+
+QK_INLINE ptrdiff_t *qk_nest_strides(const qk_nest *nest, int dim) { return nest->strides + dim * nest->count; }
+
+// Makes room for the job's loops and those that planning adds. Free `extent` afterwards.
+bool qk_nest_allocate(qk_nest *nest, const qk_job *job);
+void qk_nest_fill(qk_nest *nest, const qk_job *job);
+// Drops, turns, sorts and merges loops, so that operand 0 is walked forward in the longest runs.
+void qk_nest_simplify(qk_nest *nest, bool may_turn);
+void qk_nest_swap(qk_nest *nest, int a, int b);
+// As qk_run. It rearranges the nest.
+int qk_run_nest(const qk_runtime *runtime, const qk_job *job, qk_nest *nest);

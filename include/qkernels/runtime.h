@@ -1,0 +1,57 @@
+// CPU features, the table of back ends, and the thread pool.
+#pragma once
+#include "qkernels/array.h"
+
+#define QK_FEATURES(X) \
+  X(avx2) X(fma) X(f16c) X(avx_vnni) X(avx512f) X(avx512bw) X(avx512dq) X(avx512vl) X(avx512_vnni) X(avx512_bf16) \
+  X(neon) X(dotprod) X(i8mm)
+
+#define X(name) QK_FEATURE_##name,
+enum { QK_FEATURES(X) QK_FEATURE_COUNT };
+#undef X
+#define QK_HAS(name) (1u << QK_FEATURE_##name)
+
+// What the CPU and the OS report, before any interpretation. The other architecture's fields are 0.
+typedef struct {
+  uint32_t leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0;
+  uint64_t hwcap, hwcap2;
+} qk_cpu_report;
+
+qk_cpu_report qk_read_cpu(void);
+uint32_t qk_cpu_features(const qk_cpu_report *report);
+extern const char *const qk_feature_names[QK_FEATURE_COUNT];
+
+typedef struct {
+  const char *name;
+  uint32_t features;  // all that its files' compiler flags enable
+  const struct qk_binary_kernels *binary;
+  const struct qk_layout_kernels *layout;
+  const struct qk_qmul_kernels *qmul;
+  // Matmul engines. `bytes` and `bf16` are NULL where the CPU has no such product.
+  const struct qk_engine *floats, *words, *bytes, *bf16;
+} qk_backend;
+
+// Those that were built, best first, ended by a row without a name.
+extern const qk_backend qk_backends[];
+
+enum { QK_MAX_THREADS = 256 };
+
+// `worker` is below the thread count, and no two tasks run with the same one at once.
+typedef void qk_task(void *context, ptrdiff_t index, int worker);
+
+// Runs every task on up to `threads` threads, the caller's among them, and returns how many were on offer.
+// `nanoseconds` estimates the work on one thread.
+typedef int qk_parallel_fn(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds);
+qk_parallel_fn qk_parallel;
+
+// A call's own copy of the settings, so that another thread may change them meanwhile.
+typedef struct {
+  const qk_backend *backend;
+  qk_parallel_fn *parallel;
+  int threads;
+} qk_runtime;
+
+QK_INLINE int qk_threads_for(const qk_runtime *runtime, double nanoseconds) {
+  const double worthwhile = nanoseconds / 4000;  // a smaller share costs more to hand over than to do
+  return worthwhile >= runtime->threads ? runtime->threads : QK_MAX(1, (int)worthwhile);
+}

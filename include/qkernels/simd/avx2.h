@@ -1,0 +1,74 @@
+// The AVX2 vocabulary; scalar.h describes the ops. It has no masked loads: on AMD those may fault on unused lanes.
+#pragma once
+#include <immintrin.h>
+#define VBYTES 32
+#include "qkernels/simd/types.h"
+
+#define MM(op) _mm256_##op
+typedef __m256i native;
+
+QK_INLINE vi32 permute(vi32 v, vi32 from) { return (vi32)_mm256_permutevar8x32_epi32((native)v, (native)from); }
+QK_INLINE vi32 order_two(vi32 v) { return (vi32)_mm256_permute4x64_epi64((native)v, 0xd8); }
+QK_INLINE vi32 order_four(vi32 v) { return permute(v, (vi32){0, 4, 1, 5, 2, 6, 3, 7}); }
+QK_INLINE vi32 unorder_four(vi32 v) { return permute(v, (vi32){0, 2, 4, 6, 1, 3, 5, 7}); }
+QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32){a, b, c, d, a, b, c, d}; }
+QK_INLINE vi32 load_twice(const void *from) { return (vi32)_mm256_broadcastsi128_si256(_mm_loadu_si128(from)); }
+
+#include "qkernels/simd/x86.h"
+
+QK_INLINE void v_stream(void *to, vi32 v) { _mm256_stream_si256(to, (native)v); }
+QK_INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) { return (vi32)_mm256_blendv_ps((vf32)no, (vf32)yes, (vf32)mask); }
+QK_INLINE bool v_all(vi32 mask) { return _mm256_movemask_ps((vf32)mask) == 0xff; }
+QK_INLINE vi32 v_round_saturated(vf32 v) { return (v_round(v) ^ (v >= 0x1p31f)) & (v == v); }
+
+#define ACROSS(v, combine) \
+  v = combine(v, (__typeof__(v))_mm256_permute2x128_si256((native)v, (native)v, 1)); \
+  v = combine(v, (__typeof__(v))_mm256_shuffle_epi32((native)v, 0x4e)); \
+  v = combine(v, (__typeof__(v))_mm256_shuffle_epi32((native)v, 0xb1)); \
+  return v[0];
+#define PLUS(a, b) ((a) + (b))
+QK_INLINE int32_t v_largest(vi32 v) { ACROSS(v, v_max) }
+QK_INLINE int32_t v_sum(vi32 v) { ACROSS(v, PLUS) }
+QK_INLINE float v_sum_f(vf32 v) { ACROSS(v, PLUS) }
+#undef PLUS
+#undef ACROSS
+
+QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
+  _mm256_storeu2_m128i((void *)(to + stride), (void *)to, (native)v);
+}
+
+QK_INLINE vi32 v_load_s8(const void *from) { return (vi32)_mm256_cvtepi8_epi32(_mm_loadu_si64(from)); }
+QK_INLINE vi32 v_load_u8(const void *from) { return (vi32)_mm256_cvtepu8_epi32(_mm_loadu_si64(from)); }
+QK_INLINE vi32 v_load_s16(const void *from) { return (vi32)_mm256_cvtepi16_epi32(_mm_loadu_si128(from)); }
+QK_INLINE vi32 v_load_u16(const void *from) { return (vi32)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
+QK_INLINE vf32 v_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+
+QK_INLINE vi32 v_pack_f16(vf32 a, vf32 b) {
+  return (vi32)_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+}
+
+// The saturating addition sets the top bit, which makes the shuffle give 0, unless the index is in this row of 16.
+QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
+  vi32 found = {0};
+  QK_UNROLL for (int row = 0; row < 16; row++, index = (vi32)((vu8)index - 16))
+    found |= MM2(shuffle_epi8, load_twice(table + 16 * row), v_add_U8(index, v_int(0x70707070)));
+  return found;
+}
+
+// Half of each lane makes way for the exponent, so that one shuffle finishes each byte.
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which) {
+  const native exponents = (native)v_int(0x4b004b00);
+  const vi32 lane = each_16_bytes(0, 0x04040404, 0x08080808, 0x0c0c0c0c);
+  if (which < 2) return (vf32)MM2(shuffle_epi8, _mm256_blend_epi16((native)v, exponents, 0xaa), lane + 0x03020200 + which);
+  return (vf32)MM2(shuffle_epi8, _mm256_blend_epi16((native)v, exponents, 0x55), lane + 0x01000000 + which);
+}
+
+#define PICK_BYTES 16
+#define PICK_READS_GAPS 1
+typedef vi32 vpick;
+QK_INLINE vpick v_prepare_pick(vi8 index) { return (vi32)index; }
+QK_INLINE vi32 v_pick(const char *window, const vpick *pick, bool in_pairs) {
+  return MM2(shuffle_epi8, load_twice(window), *pick);
+}
+
+#include "qkernels/simd/defaults.h"

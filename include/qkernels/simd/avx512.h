@@ -1,0 +1,134 @@
+// The AVX-512 (F, BW, DQ, VL) vocabulary; scalar.h describes the ops.
+#pragma once
+#include <immintrin.h>
+#define VBYTES 64
+#include "qkernels/simd/types.h"
+
+#define MM(op) _mm512_##op
+typedef __m512i native;
+
+QK_INLINE vi32 order_two(vi32 v) { return (vi32)_mm512_permutexvar_epi64((native)(vi64){0, 2, 4, 6, 1, 3, 5, 7}, (native)v); }
+QK_INLINE vi32 order_four(vi32 v) {
+  return (vi32)_mm512_permutexvar_epi32((native)(vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (native)v);
+}
+QK_INLINE vi32 unorder_four(vi32 v) { return order_four(v); }
+QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32)_mm512_set4_epi32(d, c, b, a); }
+QK_INLINE __mmask16 not_nan(vf32 v) { return _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q); }
+
+#include "qkernels/simd/x86.h"
+
+QK_INLINE void v_stream(void *to, vi32 v) { _mm512_stream_si512(to, (native)v); }
+QK_INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) {
+  return (vi32)_mm512_ternarylogic_epi32((native)mask, (native)yes, (native)no, 0xca);
+}
+QK_INLINE int32_t v_largest(vi32 v) { return _mm512_reduce_max_epi32((native)v); }
+QK_INLINE int32_t v_sum(vi32 v) { return _mm512_reduce_add_epi32((native)v); }
+QK_INLINE float v_sum_f(vf32 v) { return _mm512_reduce_add_ps(v); }
+
+#define OWN_SHORT_COPIES
+QK_INLINE __mmask64 first_bytes(ptrdiff_t bytes) { return bytes >= VBYTES ? ~0ull : (1ull << bytes) - 1; }
+QK_INLINE vi32 v_load_short(const void *from, ptrdiff_t bytes) { return (vi32)_mm512_maskz_loadu_epi8(first_bytes(bytes), from); }
+QK_INLINE void v_store_short(void *to, vi32 v, ptrdiff_t bytes) { _mm512_mask_storeu_epi8(to, first_bytes(bytes), (native)v); }
+QK_INLINE void v_copy_short(void *to, const void *from, ptrdiff_t bytes) { v_store_short(to, v_load_short(from, bytes), bytes); }
+
+#define OWN_FLOAT_EXTREMES
+QK_INLINE vf32 v_min_f(vf32 a, vf32 b) { return _mm512_mask_min_ps(a, not_nan(a), a, b); }
+QK_INLINE vf32 v_max_f(vf32 a, vf32 b) { return _mm512_mask_max_ps(a, not_nan(a), a, b); }
+
+#define OWN_ROUND_SMALL
+// Control 2 takes the smaller magnitude, with the first operand's sign.
+QK_INLINE vi32 v_round_small(vf32 v) { return v_round(_mm512_maskz_range_ps(not_nan(v), v, v_float(0x1p22f), 2)); }
+
+QK_INLINE vi32 v_round_saturated(vf32 v) {
+  const __mmask16 too_large = _mm512_cmp_ps_mask(v, v_float(0x1p31f), _CMP_GE_OQ);
+  return (vi32)_mm512_mask_mov_epi32(_mm512_maskz_cvtps_epi32(not_nan(v), v), too_large, (native)v_int(INT32_MAX));
+}
+
+#define OWN_SCALE
+QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
+
+#define OWN_ALL_EQUAL
+QK_INLINE bool v_all_equal(const vf32 a[4], const vf32 b[4]) {
+  __mmask16 equal = 0xffff;
+  QK_UNROLL for (int i = 0; i < 4; i++) equal = _mm512_mask_cmp_ps_mask(equal, a[i], b[i], _CMP_EQ_OQ);
+  return _kortestc_mask16_u8(equal, equal);
+}
+
+QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
+  _mm_storeu_si128((void *)to, _mm512_castsi512_si128((native)v));
+  _mm_storeu_si128((void *)(to + stride), _mm512_extracti32x4_epi32((native)v, 1));
+  _mm_storeu_si128((void *)(to + 2 * stride), _mm512_extracti32x4_epi32((native)v, 2));
+  _mm_storeu_si128((void *)(to + 3 * stride), _mm512_extracti32x4_epi32((native)v, 3));
+}
+
+QK_INLINE vi32 v_load_s8(const void *from) { return (vi32)_mm512_cvtepi8_epi32(_mm_loadu_si128(from)); }
+QK_INLINE vi32 v_load_u8(const void *from) { return (vi32)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+QK_INLINE vi32 v_load_s16(const void *from) { return (vi32)_mm512_cvtepi16_epi32(_mm256_loadu_si256(from)); }
+QK_INLINE vi32 v_load_u16(const void *from) { return (vi32)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+QK_INLINE vf32 v_load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+
+QK_INLINE vi32 v_pack_f16(vf32 a, vf32 b) {
+  const native low = _mm512_castsi256_si512(_mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+  return (vi32)_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1);
+}
+
+// By hand even where the CPU has vcvtne2ps2bf16, which flushes subnormals.
+#define OWN_PACK_BF16
+QK_INLINE native round_to_top_half(vf32 v) {
+  const __mmask16 odd = _mm512_test_epi32_mask((native)v, (native)v_int(0x10000));
+  const native half = _mm512_mask_blend_epi32(odd, (native)v_int(0x7fff), (native)v_int(0x8000));
+  return _mm512_mask_add_epi32((native)v_int(-1), not_nan(v), (native)v, half);
+}
+
+QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) {
+  const vi32 odd_words = (vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
+  return (vi32)_mm512_permutex2var_epi16(round_to_top_half(a), (native)odd_words, round_to_top_half(b));
+}
+
+// The table as 128 words: bits 1 to 7 of an index choose the word, and bit 0 its half.
+QK_INLINE vu16 lookup_low_bytes(const uint8_t *table, vu16 index) {
+  const native word = (native)(index >> 1);
+  const native low = _mm512_permutex2var_epi16((native)v_load(table), word, (native)v_load(table + 64));
+  const native high = _mm512_permutex2var_epi16((native)v_load(table + 128), word, (native)v_load(table + 192));
+  const native found = _mm512_mask_blend_epi16(_mm512_test_epi16_mask((native)index, _mm512_set1_epi16(128)), low, high);
+  return (vu16)_mm512_mask_srli_epi16(found, _mm512_test_epi16_mask((native)index, _mm512_set1_epi16(1)), found, 8);
+}
+
+QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
+  return (vi32)((lookup_low_bytes(table, (vu16)index) & 0xff) | lookup_low_bytes(table, (vu16)index >> 8) << 8);
+}
+
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which) {
+  if (which == 0) return (vf32)_mm512_mask_blend_epi8(0x1111111111111111, (native)v_int(0x4b000000), (native)v);
+  const vi32 from = each_16_bytes(which, which + 4, which + 8, which + 12);
+  return (vf32)_mm512_mask_shuffle_epi8((native)v_int(0x4b000000), 0x1111111111111111, (native)v, (native)from);
+}
+
+// Without VBMI only words cross the vector, so even and odd bytes each fetch their word and then their half of it.
+#define PICK_BYTES 64
+#define PICK_READS_GAPS 0
+typedef struct {
+  vi32 word[2], half[2];
+  __mmask64 read;
+  __mmask32 written;
+} vpick;
+
+QK_INLINE vpick v_prepare_pick(vi8 index) {
+  vpick pick = {.written = ~_mm512_movepi16_mask((native)index)};
+  for (int i = 0; i < VBYTES; i++) pick.read |= (uint64_t)(index[i] >= 0) << (index[i] & 63);
+  const vi32 own_word = each_16_bytes(0x02020000, 0x06060404, 0x0a0a0808, 0x0e0e0c0c);
+  for (int odd = 0; odd < 2; odd++) {
+    pick.word[odd] = (vi32)((vu16)index >> (8 * odd + 1));
+    pick.half[odd] = (vi32)((vu16)(own_word | (vi32)((vu8)index & 0x81)) | (uint16_t)(odd ? 0x0080 : 0x8000));
+  }
+  return pick;
+}
+
+QK_INLINE vi32 v_pick(const char *window, const vpick *pick, bool in_pairs) {
+  const native bytes = _mm512_maskz_loadu_epi8(pick->read, window);
+  if (in_pairs) return (vi32)_mm512_maskz_permutexvar_epi16(pick->written, (native)pick->word[0], bytes);
+  return MM2(shuffle_epi8, MM2(permutexvar_epi16, pick->word[0], bytes), pick->half[0]) |
+         MM2(shuffle_epi8, MM2(permutexvar_epi16, pick->word[1], bytes), pick->half[1]);
+}
+
+#include "qkernels/simd/defaults.h"

@@ -1,0 +1,24 @@
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+
+from qkernels._c cimport qk_array, qk_range, qk_runtime, qk_type
+
+
+cdef str type_name(qk_type element)
+cdef cnp.dtype type_dtype(qk_type element)
+cdef qk_type element_type(cnp.dtype dtype, str name) except *
+cdef qk_type result_type(cnp.dtype dtype, str name) except *
+cdef cnp.dtype as_dtype(spelling, str name)
+cdef cnp.ndarray as_array(x, str name)
+cdef Py_ssize_t as_index(x, str name, low, high) except? -1
+cdef tuple as_tuple(const ptrdiff_t *values, int count)
+
+cdef int describe(cnp.ndarray array, str name, qk_array *to, ptrdiff_t *dims) except -1
+cdef qk_range scan(const qk_runtime *runtime, const qk_array *array) except *
+cdef qk_range integer_range(const qk_runtime *runtime, cnp.ndarray array, const qk_array *described) except *
+
+cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, const qk_array *like)
+cdef int check_not_self_overlapping(cnp.ndarray out) except -1
+cdef bint may_share_memory(const qk_array *a, const qk_array *b) except -1
+cdef bint is_same_view(const qk_array *a, const qk_array *result) noexcept
+cdef cnp.ndarray redirect_to_copy(qk_array *array)

@@ -1,0 +1,115 @@
+# The C interfaces, as far as the Cython modules use them. The headers describe them.
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+cdef extern from "qkernels/array.h" nogil:
+    enum:
+        QK_MAX_RANK
+    ctypedef enum qk_type:
+        QK_F32, QK_F16, QK_BF16, QK_F64, QK_S8, QK_U8, QK_S16, QK_U16, QK_S4, QK_U4, QK_S32, QK_S64, QK_BOOL, QK_NO_TYPE
+    ctypedef struct qk_range:
+        int64_t low, high
+    ctypedef struct qk_array:
+        char *data
+        ptrdiff_t *shape
+        ptrdiff_t *strides
+        int ndim
+        qk_type type
+        bint swapped, grouped
+    bint qk_is_float(qk_type)
+    int qk_size(qk_type)
+    qk_range qk_type_range(qk_type)
+    ptrdiff_t qk_stride(const qk_array *, int back)
+    ptrdiff_t qk_ceil_div(ptrdiff_t, ptrdiff_t)
+
+cdef extern from "qkernels/float_mode.h" nogil:
+    uint64_t qk_enter_default_mode()
+    void qk_restore_mode(uint64_t)
+
+cdef extern from "qkernels/job.h" nogil:
+    enum:
+        QK_MAX_OPERANDS
+    ctypedef struct qk_job:
+        void *kernel
+        const void *program
+        float nanoseconds
+        bint reduces
+        ptrdiff_t copy_stride, group_size
+        int group_back, ndim, count
+        ptrdiff_t shape[QK_MAX_RANK]
+        qk_array operands[QK_MAX_OPERANDS]
+    void qk_job_init(qk_job *)
+    ptrdiff_t qk_job_size(const qk_job *)
+    int qk_run(const qk_runtime *, const qk_job *)
+
+cdef extern from "qkernels/qmul.h" nogil:
+    enum:
+        QK_QMUL_MULTIPLIER
+    const float QK_QMUL_LARGEST_MULTIPLIER
+    ctypedef struct qk_qmul_program:
+        bint is_signed[3]
+        int zero_point[3]
+    ctypedef struct qk_qmul_kernels:
+        void *multiply
+        void *add
+
+cdef extern from "qkernels/binary.h" nogil:
+    enum:
+        QK_NO_SLOT, QK_MAX_POST_OPS, QK_PUBLIC_STEP_COUNT
+    ctypedef enum qk_step:
+        QK_STEP_add, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_ne, QK_STEP_neg, QK_STEP_round
+        QK_STEP_shl, QK_STEP_shr, QK_STEP_select, QK_STEP_add_to_float, QK_STEP_rescale_single
+    ctypedef struct qk_step_info:
+        const char *name
+        int operands
+        bint on_integers, on_floats
+    const qk_step_info qk_steps[]
+    bint qk_is_comparison(qk_step)
+    ctypedef union qk_constant:
+        int32_t integer
+        float real
+    ctypedef struct qk_chain:
+        qk_job job
+        bint is_float
+        qk_range ranges[QK_MAX_OPERANDS]
+        qk_constant constants[QK_MAX_OPERANDS]
+    void qk_chain_init(qk_chain *)
+    int qk_chain_array(qk_chain *, const qk_array *)
+    int qk_chain_integer(qk_chain *, int32_t)
+    int qk_chain_real(qk_chain *, float)
+    int qk_chain_keep(qk_chain *, int which)
+    bint qk_chain_is_float(const qk_chain *, int slot)
+    bint qk_chain_is_constant(const qk_chain *, int slot)
+    void qk_chain_load(qk_chain *, int slot, int scale, int zero_point)
+    void qk_chain_step(qk_chain *, qk_step, int first, int second, int third)
+    void qk_chain_apply(qk_chain *, qk_step, int slot)
+    void qk_chain_store(qk_chain *, int scale, int zero_point)
+    const char *qk_chain_finish(qk_chain *, const qk_backend *)
+    ctypedef struct qk_scan:
+        qk_type type
+        qk_range range
+    ctypedef struct qk_binary_kernels:
+        void *scan
+        void *extremes
+
+cdef extern from "qkernels/runtime.h" nogil:
+    enum:
+        QK_FEATURE_COUNT, QK_MAX_THREADS
+    ctypedef struct qk_cpu_report:
+        uint32_t leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0
+        uint64_t hwcap, hwcap2
+    qk_cpu_report qk_read_cpu()
+    uint32_t qk_cpu_features(const qk_cpu_report *)
+    const char *qk_feature_names[]
+    ctypedef struct qk_backend:
+        const char *name
+        uint32_t features
+        const qk_binary_kernels *binary
+        const qk_qmul_kernels *qmul
+    const qk_backend qk_backends[]
+    ctypedef struct qk_runtime:
+        const qk_backend *backend
+        void *parallel
+        int threads
+    void *qk_parallel
+    int qk_threads_for(const qk_runtime *, double nanoseconds)

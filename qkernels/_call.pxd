@@ -1,0 +1,63 @@
+cimport cython
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport uint64_t
+
+from qkernels._c cimport QK_MAX_OPERANDS, QK_MAX_RANK, qk_array, qk_chain, qk_job, qk_range, qk_runtime, qk_type
+
+
+cdef enum:
+    INLINE_DIMS = 128
+
+# The bulky part of a call. It lives on the caller's stack, where it need not be cleared.
+cdef struct Frame:
+    qk_chain chain
+    ptrdiff_t dims[INLINE_DIMS]
+    ptrdiff_t main_shape[QK_MAX_RANK]
+    qk_type declared[QK_MAX_OPERANDS]  # the type that the caller gave, or QK_NO_TYPE for a Python scalar
+    void *names[QK_MAX_OPERANDS]  # of parameters
+
+
+@cython.no_gc
+@cython.final
+cdef class Call:
+    cdef Frame *frame
+    cdef qk_chain *chain
+    cdef qk_runtime runtime
+    cdef uint64_t callers_mode
+    cdef str op
+    cdef list kept  # what the chain points into
+    cdef int used_dims, main_ndim, axis
+    cdef unsigned types_seen  # a bit per qk_type of the array operands
+    cdef bint widened, compared, has_groups
+    cdef qk_range last_range  # of the last parameter
+    cdef uint64_t parameters[2]  # a bit per slot
+    cdef object result, scalar  # `scalar` is a new 0-d result, which is returned as NumPy would
+    cdef tuple listeners
+    cdef list traced, reasons
+    cdef Py_ssize_t copied_bytes
+    cdef double started
+
+    cdef ptrdiff_t *reserve(self, int count) except NULL
+    cdef int add_array(self, cnp.ndarray array, str name) except -1
+    cdef int broadcast(self, const ptrdiff_t *shape, int ndim, str name) except -1
+    cdef int operand(self, x, str name, bint promotes=*) except -1
+    cdef int fix_axis(self, axis, group_size) except -1
+    cdef int as_constant(self, cnp.ndarray array, str name, bint as_float) except -1
+    cdef int bind_result(self, out, cnp.dtype dtype, bint c_order) except -1
+    cdef int copy_if_overlapping(self, qk_array *array) except -1
+    cdef int note(self, str reason, Py_ssize_t copied_bytes) except -1
+    cdef object run(self, const char *kernel)
+    cdef object finish(self, const char *kernel, int threads)
+
+
+cdef Call begin(Frame *frame, str op)
+cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept
+
+
+cdef inline bint is_single(cnp.ndarray array) noexcept:
+    cdef int axis
+    for axis in range(array.ndim):
+        if array.shape[axis] != 1:
+            return False
+    return True

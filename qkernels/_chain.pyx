@@ -1,0 +1,210 @@
+"""Chains as users spell them: the load, the steps, and the dtype and parameters of the store."""
+
+cimport numpy as cnp
+from libc.stdint cimport INT32_MAX
+
+from qkernels cimport _parameters as parameters
+from qkernels._arrays cimport as_array, as_dtype, element_type, result_type, scan, type_dtype, type_name
+from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_POST_OPS, QK_NO_SLOT, QK_NO_TYPE,
+                          QK_PUBLIC_STEP_COUNT, QK_S8, QK_S16, QK_S32, QK_STEP_max, QK_STEP_min, QK_STEP_rescale_single,
+                          QK_STEP_round, QK_STEP_shl, QK_STEP_shr, QK_U8, QK_U16, qk_array, qk_chain_apply,
+                          qk_chain_finish, qk_chain_integer, qk_chain_is_constant, qk_chain_is_float, qk_chain_load,
+                          qk_chain_step, qk_chain_store, qk_is_comparison, qk_is_float, qk_job_size, qk_range, qk_size,
+                          qk_steps, qk_type_range)
+
+from qkernels._interop import to_writable_array
+
+cnp.import_array()
+
+cdef dict STEPS = {qk_steps[step].name.decode(): step for step in range(QK_PUBLIC_STEP_COUNT)}
+cdef tuple ROUNDINGS = ("single", "double", "double_up")  # in the order of their steps
+cdef tuple POST_OP_NAMES = tuple([f"post_ops[{index}]" for index in range(QK_MAX_POST_OPS)])
+cdef unsigned FLOAT_TYPES = 1 << QK_F32 | 1 << QK_F16 | 1 << QK_BF16 | 1 << QK_F64
+
+
+cdef qk_type tensor_type(Call call, int slot) noexcept:
+    if call.frame.declared[slot] != QK_NO_TYPE:
+        return call.frame.declared[slot]
+    return QK_F32 if qk_chain_is_float(call.chain, slot) else QK_S32
+
+
+cdef int load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except -1:
+    cdef int scale_slot = QK_NO_SLOT if scale is None else parameters.scale(call, scale, scale_name, False)
+    cdef int zero_slot = parameters.zero_point(call, zero_point, zero_point_name, tensor_type(call, slot))
+    call.widened |= zero_slot != QK_NO_SLOT
+    qk_chain_load(call.chain, slot, scale_slot, zero_slot)
+    return 0
+
+
+cdef qk_step binary_step(op) except *:
+    step = STEPS.get(op) if isinstance(op, str) else None
+    if step is None or qk_steps[<int>step].operands != 1:
+        names = [name for name, index in STEPS.items() if qk_steps[<int>index].operands == 1]
+        raise (ValueError if isinstance(op, str) else TypeError)(f"op is {op!r}; it must be one of {', '.join(names)}")
+    return <qk_step><int>step
+
+
+cdef int require_integers(Call call, str name, int slot) except -1:
+    if call.chain.is_float:
+        raise TypeError(f"{name} needs an integer value, but the value is a float here; put a 'round' step before it")
+    if slot != QK_NO_SLOT and qk_chain_is_float(call.chain, slot):
+        raise TypeError(f"{name} needs an integer operand, but got a float; round it first")
+    return 0
+
+
+cdef bint is_short_vector(const qk_array *array) noexcept:
+    return array.ndim == 1 and 0 < array.shape[0] <= 4096
+
+
+cdef int apply(Call call, qk_step step, int slot) except -1:
+    if not qk_steps[<int>step].on_floats and (call.chain.is_float or (slot and qk_chain_is_float(call.chain, slot))):
+        require_integers(call, qk_steps[<int>step].name.decode(), slot)
+    if step in (QK_STEP_shl, QK_STEP_shr) and slot < call.chain.job.count and is_short_vector(&call.chain.job.operands[slot]):
+        call.chain.ranges[slot] = scan(&call.runtime, &call.chain.job.operands[slot])  # plain counts need no saturation
+    call.widened |= step == QK_STEP_round and call.chain.is_float
+    call.compared = qk_is_comparison(step)
+    qk_chain_apply(call.chain, step, slot)
+    return 0
+
+
+cdef (int, int) fixed_point(Call call, multiplier, shift, bint is_parameter) except *:
+    cdef int first = parameters.bounded_integers(call, multiplier, "multiplier", 0, INT32_MAX, is_parameter)
+    return first, parameters.bounded_integers(call, shift, "shift", 1, 62, is_parameter)
+
+
+cdef int rescale(Call call, int multiplier, int shift, int zero_point, rounding) except -1:
+    if not isinstance(rounding, str) or rounding not in ROUNDINGS:
+        raise ValueError(f"rounding is {rounding!r}; it must be one of {', '.join(ROUNDINGS)}")
+    require_integers(call, "rescale", QK_NO_SLOT)
+    cdef int step = QK_STEP_rescale_single + ROUNDINGS.index(rounding)
+    call.compared = False
+    qk_chain_step(call.chain, <qk_step>step, multiplier, shift, zero_point or qk_chain_integer(call.chain, 0))
+    return 0
+
+
+cdef int add_step(Call call, step, str name) except -1:
+    if not isinstance(step, (tuple, list, str)) or not step or not isinstance(step[0], str):
+        raise TypeError(f"{name} is {step!r:.60}; it must be a step's name, or a tuple of that and its operands")
+    cdef tuple parts = (step,) if isinstance(step, str) else tuple(step)
+    cdef Py_ssize_t given = len(parts) - 1
+    index = STEPS.get(parts[0])
+    if index is not None:
+        if given == qk_steps[<int>index].operands:
+            return apply(call, <qk_step><int>index, call.operand(parts[1], name) if given else QK_NO_SLOT)
+        spelling = f"({parts[0]!r}, operand)" if qk_steps[<int>index].operands else repr(parts[0])
+    elif parts[0] == "clip":
+        if given == 2:
+            if parts[1] is not None:
+                apply(call, QK_STEP_max, call.operand(parts[1], name))
+            return 0 if parts[2] is None else apply(call, QK_STEP_min, call.operand(parts[2], name))
+        spelling = "('clip', low, high)"
+    elif parts[0] == "rescale":
+        if given in (2, 3):
+            multiplier, shift = fixed_point(call, parts[1], parts[2], False)
+            return rescale(call, multiplier, shift, QK_NO_SLOT, parts[3] if given == 3 else "single")
+        spelling = "('rescale', multiplier, shift[, rounding])"
+    else:
+        raise ValueError(f"{name} names the step {parts[0]!r}; the steps are {', '.join(STEPS)}, clip, rescale")
+    raise ValueError(f"{name} gives {parts[0]} {given} operands; it must be spelled {spelling}")
+
+
+cdef int add_post_ops(Call call, post_ops) except -1:
+    if post_ops is None:
+        return 0
+    if not isinstance(post_ops, (tuple, list)):
+        raise TypeError(f"post_ops is {post_ops!r:.60}; it must be a list of steps, such as ['relu', ('add', x)]")
+    cdef tuple steps = tuple(post_ops)
+    if len(steps) > QK_MAX_POST_OPS:
+        raise ValueError(f"post_ops has {len(steps)} steps; it may have at most {QK_MAX_POST_OPS}")
+    cdef Py_ssize_t index
+    for index in range(len(steps)):
+        add_step(call, steps[index], POST_OP_NAMES[index])
+    return 0
+
+
+cdef qk_type promoted_type(Call call) noexcept:
+    cdef unsigned floats = call.types_seen & FLOAT_TYPES, integers = call.types_seen & ~FLOAT_TYPES
+    if call.compared:
+        return QK_BOOL
+    if call.chain.is_float:
+        return QK_F16 if floats == 1 << QK_F16 else QK_BF16 if floats == 1 << QK_BF16 else QK_F32
+    if call.widened or not integers:
+        return QK_S32
+    cdef qk_range needed = qk_range(0, 0), held
+    cdef int element
+    for element in range(QK_NO_TYPE):
+        if integers >> element & 1:
+            held = qk_type_range(<qk_type>element)
+            needed = qk_range(min(needed.low, held.low), max(needed.high, held.high))
+    cdef qk_type[5] candidates = [QK_BOOL, QK_U8, QK_S8, QK_U16, QK_S16]
+    for element in range(5):
+        held = qk_type_range(candidates[element])
+        if held.low <= needed.low and needed.high <= held.high:
+            return candidates[element]
+    return QK_S32
+
+
+cdef bint is_code(qk_type element) noexcept:
+    return element != QK_NO_TYPE and element != QK_BOOL and not qk_is_float(element) and qk_size(element) <= 2
+
+
+cdef qk_type quantized_type(Call call, zero_point, str name) except *:
+    cdef qk_type element
+    if type(zero_point) is not int:
+        zero_point = as_array(zero_point, name)
+        element = element_type(zero_point.dtype, name)
+        if is_code(element):
+            return element
+    if is_code(call.frame.declared[1]):
+        return call.frame.declared[1]
+    if zero_point > 0 if type(zero_point) is int else zero_point.dtype.kind in "iu" and zero_point.max(initial=0) > 0:
+        raise ValueError(f"{name} is positive, so it could be meant for int8 or for uint8; say which with out_dtype")
+    return QK_S8
+
+
+cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
+                         str zero_point_name, bint c_order=False) except *:
+    """Settles the result's dtype, checks the store's parameters against it, and binds the result."""
+    cdef cnp.dtype dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
+    cdef qk_type element = QK_NO_TYPE if out_dtype is None else result_type(dtype, "out_dtype")
+    cdef qk_type asked = element
+    call.result = out
+    if out is not None:
+        if not cnp.PyArray_CheckExact(out):
+            out = to_writable_array(out)
+        element = result_type((<cnp.ndarray>out).descr, "out")
+        if out_dtype is not None and element != asked:
+            raise TypeError(f"out has dtype {type_name(element)}, but out_dtype is {dtype}; they must agree")
+    elif out_dtype is None:
+        if default == QUANTIZED:
+            element = quantized_type(call, zero_point, zero_point_name)
+        elif default == UNCHANGED and is_code(call.frame.declared[1]):
+            element = call.frame.declared[1]
+        else:
+            element = QK_F32 if default == DEQUANTIZED else promoted_type(call)
+        dtype = type_dtype(element)
+
+    cdef bint holds_codes = element != QK_BOOL and not qk_is_float(element)
+    cdef bint shifted = not holds_codes and (type(zero_point) is not int or zero_point) and as_array(zero_point, zero_point_name).any()
+    if not holds_codes and (default == QUANTIZED or shifted):
+        subject = zero_point_name if shifted else call.op if scale_name is None else scale_name
+        raise TypeError(f"{subject} needs an integer result, but out or out_dtype is, or defaults to, {type_name(element)}")
+    if default == DEQUANTIZED and not qk_is_float(element):
+        raise TypeError(f"{call.op} needs a float result, but out or out_dtype is {type_name(element)}")
+    cdef Store slots = Store(QK_NO_SLOT, parameters.zero_point(call, zero_point, zero_point_name, element))
+    if scale_name is not None and default == QUANTIZED:
+        slots.scale = parameters.scale(call, scale, scale_name, True)
+    parameters.check_grouping(call)
+    call.bind_result(out, dtype, c_order)
+    return slots
+
+
+cdef int store(Call call, out, out_dtype, scale, zero_point) except -1:
+    cdef Default default = PROMOTED if scale is None else QUANTIZED
+    cdef Store slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point")
+    qk_chain_store(call.chain, slots.scale, slots.zero_point)
+    return 0
+
+
+cdef object run_chain(Call call):
+    return call.run(qk_chain_finish(call.chain, call.runtime.backend))

@@ -1,0 +1,89 @@
+"""Turns what people pass into ndarrays and dtypes. Plain ndarrays never come here."""
+
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+ML_DTYPES = ("bfloat16", "int4", "uint4")
+
+# Lets a bfloat16 tensor be read where ml_dtypes is not installed.
+BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+
+
+def named_dtype(name: str) -> np.dtype[Any]:
+    if name not in ML_DTYPES:
+        return np.dtype(name)
+    try:
+        import ml_dtypes
+    except ImportError:
+        raise TypeError(f"an array of {name} needs the ml_dtypes package; install it, or ask for another dtype") from None
+    return np.dtype(getattr(ml_dtypes, name))
+
+
+def to_dtype(spelling: Any, name: str) -> np.dtype[Any]:
+    if type(spelling).__module__ == "torch":
+        spelling = str(spelling).removeprefix("torch.")
+    if isinstance(spelling, str) and spelling in ML_DTYPES:
+        return named_dtype(spelling)
+    try:
+        dtype: np.dtype[Any] = np.dtype(spelling)
+    except (TypeError, ValueError, SyntaxError):
+        raise TypeError(f"{name} is {spelling!r}; it must be a dtype, such as 'int8' or np.float32") from None
+    return dtype
+
+
+def _is_tensor(x: object) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
+def _tensor_view(tensor: Any, name: str) -> NDArray[Any]:
+    if tensor.is_quantized:
+        raise TypeError(f"{name} is a quantized tensor; qkernels.from_torch gives its codes and parameters")
+    torch, tensor = sys.modules["torch"], tensor.detach()
+    try:
+        view: NDArray[Any] = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    except (TypeError, RuntimeError) as error:
+        raise TypeError(f"{name} must be a dense CPU tensor of a supported dtype: {error}") from None
+    return view.view(BFLOAT16_BITS) if tensor.dtype == torch.bfloat16 else view
+
+
+def to_array(x: Any, name: str) -> NDArray[Any]:
+    """Shares memory with `x` wherever it has any."""
+    if isinstance(x, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value)")
+    if _is_tensor(x):
+        return _tensor_view(x, name)
+    if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
+        return np.from_dlpack(x)
+    try:
+        array = np.asarray(memoryview(x) if isinstance(x, bytes) else x)
+    except ValueError as error:
+        raise ValueError(f"{name} is not an array of numbers: {error}") from None
+    if array.dtype == object and array.size and all(isinstance(value, int) for value in array.flat):
+        raise OverflowError(f"{name} holds {max(array.flat, key=abs)}; integers must fit int32")
+    return array
+
+
+def to_writable_array(out: Any) -> NDArray[Any]:
+    if _is_tensor(out) and out.requires_grad:
+        raise ValueError("out is a tensor that requires grad; pass out.detach()")
+    if isinstance(out, np.ndarray) or hasattr(out, "__dlpack__"):
+        return to_array(out, "out")
+    try:
+        return np.asarray(memoryview(out))
+    except TypeError:
+        raise TypeError(f"out is a {type(out).__name__}; it must be a writable array, tensor or buffer") from None
+
+
+def to_codes(x: Any, name: str, preferred: tuple[str, ...] = ("int8", "uint8"), including: int = 0) -> NDArray[Any]:
+    """As `to_array`, but Python integers, which have no dtype, take the first preferred one that holds them."""
+    array = to_array(x, name)
+    if not isinstance(x, int | list | tuple | range) or array.dtype != np.int64:
+        return array
+    low, high = array.min(initial=including), array.max(initial=including)
+    for dtype in preferred:
+        if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
+            return array.astype(dtype)
+    raise ValueError(f"{name} needs the range {low} to {high}; it must fit int8 or uint8")

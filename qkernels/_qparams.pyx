@@ -1,0 +1,85 @@
+"""choose_qparams: one pass for the extremes, then the scales and zero points."""
+
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport int32_t, uint32_t
+
+from qkernels._arrays cimport as_array, as_dtype, as_tuple, describe, new_array, result_type, type_dtype, type_name
+from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, QK_NO_SLOT, QK_S32, qk_array, qk_ceil_div, qk_chain_array,
+                          qk_chain_finish, qk_chain_init, qk_chain_load, qk_chain_store, qk_is_float, qk_job,
+                          qk_job_size, qk_range, qk_size, qk_threads_for, qk_type, qk_type_range)
+from qkernels._call cimport Call, Frame, begin, run_job
+
+import numpy as np
+
+cnp.import_array()
+
+cdef extern from "qkernels/qparams.h" nogil:
+    void qk_merge_extremes(int32_t *highs, uint32_t *lows, ptrdiff_t count, int copies, ptrdiff_t copy_stride)
+    bint qk_choose_qparams(const float *highs, const float *lows, ptrdiff_t count, qk_type code, bint symmetric,
+                           float *scales, char *zero_points)
+
+
+cdef tuple find_extremes(Call call, const qk_array *layout, ptrdiff_t count):
+    """Returns an array of the highs and then the lows, each laid out like `layout`, and the number of threads."""
+    cdef qk_job *job = &call.chain.job
+    cdef qk_type element = job.operands[1].type
+    cdef ptrdiff_t elements = qk_job_size(job)
+    job.nanoseconds = 0.03
+    # Each thread needs its own accumulators, which must stay small beside the input.
+    call.runtime.threads = max(1, min(qk_threads_for(&call.runtime, elements * job.nanoseconds), elements // max(count, 1) // 16))
+    cdef ptrdiff_t stride = 2 * count + 16  # the gap keeps threads off each other's cache lines
+    cdef cnp.ndarray found = np.zeros(call.runtime.threads * stride, np.float32)
+    job.operands[0], job.operands[1], job.operands[2] = job.operands[1], layout[0], layout[0]
+    job.operands[1].data, job.operands[2].data = found.data, found.data + 4 * count
+    job.count, job.reduces, job.copy_stride = 3, True, 4 * stride
+    job.kernel, job.program = call.runtime.backend.binary.extremes, &element
+    cdef int threads = run_job(&call.runtime, job)
+    qk_merge_extremes(<int32_t *>found.data, <uint32_t *>found.data + count, count, call.runtime.threads, stride)
+    return found, threads
+
+
+def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None):
+    """Return the `(scale, zero_point)` that fit the range of `x`, widened to include 0, into `dtype`.
+
+    There is one pair for the tensor, one per index of `axis`, or one per group, as `quantize` takes them.
+
+    >>> qk.choose_qparams([-1.0, 126.5], np.uint8)
+    (np.float32(0.5), np.uint8(2))
+    """
+    cdef Frame frame
+    cdef Call call = begin(&frame, "choose_qparams")
+    cdef qk_job *job = &frame.chain.job
+    cdef cnp.dtype code_dtype = as_dtype(dtype, "dtype")
+    cdef qk_type code = result_type(code_dtype, "dtype")
+    if qk_is_float(code) or code == QK_BOOL or qk_size(code) > 2:
+        raise TypeError(f"dtype is {code_dtype}; it must be int8, uint8, int16, uint16, int4 or uint4")
+    call.operand(as_array(x, "x"), "x")
+    call.fix_axis(axis, group_size)
+
+    cdef ptrdiff_t[QK_MAX_RANK] shape
+    cdef int i
+    for i in range(job.ndim):
+        shape[i] = job.shape[i] if job.group_size or i == call.axis else 1
+    if job.group_size:
+        shape[call.axis] = qk_ceil_div(shape[call.axis], job.group_size)
+    # In the memory order of x, accumulators are adjacent wherever x is.
+    cdef cnp.ndarray scales = new_array(type_dtype(QK_F32), job.ndim, shape, &job.operands[1])
+    cdef cnp.ndarray zero_points = new_array(type_dtype(code), job.ndim, shape, &job.operands[1])
+    cdef qk_array layout
+    describe(scales, "scale", &layout, call.reserve(2 * job.ndim))
+    layout.grouped = job.group_size > 0
+    cdef ptrdiff_t count = cnp.PyArray_SIZE(scales)
+    found, threads = find_extremes(call, &layout, count)
+    cdef const float *highs = <float *>(<cnp.ndarray>found).data
+    if not qk_choose_qparams(highs, highs + count, count, code, symmetric, <float *>scales.data,
+                             zero_points.data):
+        raise ValueError("x holds NaN or inf in float32; its range must be finite")
+
+    if job.group_size:
+        call.result = scales, zero_points
+    elif axis is None:
+        call.result = scales.ravel()[0], zero_points.ravel()[0]
+    else:
+        call.result = scales.ravel(), zero_points.ravel()
+    return call.finish("extremes", threads)

@@ -1,0 +1,174 @@
+"""The chosen back end, the thread count and tracing."""
+
+import operator
+import os
+import platform
+import sys
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+from cpython.contextvars cimport get_value
+from libc.stdint cimport uint32_t
+
+from qkernels._c cimport (QK_FEATURE_COUNT, QK_MAX_THREADS, qk_backend, qk_backends, qk_cpu_features, qk_cpu_report,
+                          qk_feature_names, qk_parallel, qk_read_cpu)
+
+from qkernels._cores import usable_cores
+from qkernels._records import CpuInfo, TraceRecord
+
+cdef extern from *:
+    """
+    /* threadpoolctl tells this library from others of the same file name by an exported symbol. */
+    Py_EXPORTED_SYMBOL const char qkernels_thread_pool = 1;
+    """
+
+cdef qk_cpu_report this_cpu = qk_read_cpu()
+cdef uint32_t features = qk_cpu_features(&this_cpu)
+cdef const qk_backend *backend
+cdef int threads
+cdef object listeners = ContextVar("qkernels.trace")
+cdef tuple standing_listeners = ()
+
+
+cdef qk_runtime current_runtime() noexcept:
+    return qk_runtime(backend, <void *>qk_parallel, threads)
+
+
+cdef object current_listeners():
+    """The functions that want a TraceRecord of this call, as a tuple."""
+    return get_value(listeners, standing_listeners)
+
+
+cdef int report(tuple listeners, tuple fields) except -1:
+    record = TraceRecord(*fields)
+    for listener in listeners:
+        listener(record)
+    return 0
+
+
+cdef dict runnable(uint32_t present):
+    cdef int row = 0
+    rows = {}
+    while qk_backends[row].name:
+        if not qk_backends[row].features & ~present:
+            rows[qk_backends[row].name.decode()] = row
+        row += 1
+    return rows
+
+
+def backends_for(**registers):
+    """The back ends that a CPU could run if it reported these registers; the others read as 0."""
+    cdef qk_cpu_report cpu = dict.fromkeys(<dict>this_cpu, 0) | registers
+    return list(runnable(qk_cpu_features(&cpu)))
+
+
+def cpuinfo():
+    """The architecture, the CPU features that the OS lets us use, and the number of usable cores.
+
+    >>> qk.cpuinfo().cores >= 1
+    True
+    """
+    names = [qk_feature_names[bit].decode() for bit in range(QK_FEATURE_COUNT) if features >> bit & 1]
+    return CpuInfo(platform.machine(), tuple(names), usable_cores())
+
+
+def backends():
+    """The back ends that were built and that this CPU can run, best first.
+
+    >>> qk.backends()[-1]
+    'scalar'
+    """
+    return list(runnable(features))
+
+
+def get_backend():
+    """The name of the back end in use.
+
+    >>> qk.get_backend() in qk.backends()
+    True
+    """
+    return backend.name.decode()
+
+
+cdef int choose_backend(name, str argument) except -1:
+    global backend
+    rows = runnable(features)
+    if not isinstance(name, str) or name not in rows:
+        raise ValueError(f"{argument} is {name!r}; the back ends that can run here are {', '.join(rows)}")
+    backend = &qk_backends[<int>rows[name]]
+    return 0
+
+
+def set_backend(name):
+    """Use one of `backends()` for later calls, in all threads. QKERNELS_BACKEND sets the first choice.
+
+    >>> qk.set_backend(qk.backends()[0])
+    """
+    choose_backend(name, "name")
+
+
+def get_num_threads():
+    """The most threads that a call uses, the caller's included.
+
+    >>> qk.get_num_threads() >= 1
+    True
+    """
+    return threads
+
+
+cdef int choose_threads(count, str argument) except -1:
+    global threads
+    if not hasattr(count, "__index__"):
+        raise TypeError(f"{argument} is {count!r}; it must be an integer")
+    if not 1 <= operator.index(count) <= QK_MAX_THREADS:
+        raise ValueError(f"{argument} is {count}; it must be from 1 to {QK_MAX_THREADS}")
+    threads = count
+    return 0
+
+
+def set_num_threads(n):
+    """Let later calls use up to `n` threads. QKERNELS_NUM_THREADS sets the first choice.
+
+    >>> qk.set_num_threads(qk.cpuinfo().cores)
+    """
+    choose_threads(n, "n")
+
+
+@contextmanager
+def trace():
+    """Collect a TraceRecord for each call that this thread or task makes in the block.
+
+    QKERNELS_VERBOSE=1 prints the records of all calls.
+
+    >>> with qk.trace() as calls:
+    ...     _ = qk.unary("relu", np.int8([-1, 1]))
+    >>> calls[0].op, calls[0].dtypes, calls[0].copied_bytes
+    ('unary', ('int8', 'int8'), 0)
+    """
+    calls = []
+    token = listeners.set((*current_listeners(), calls.append))
+    try:
+        yield calls
+    finally:
+        listeners.reset(token)
+
+
+def _print_record(record):
+    print("qkernels:", *[f"{field}={value}" for field, value in record._asdict().items()], file=sys.stderr)
+
+
+cdef int read_environment() except -1:
+    global standing_listeners
+    choose_backend(os.environ.get("QKERNELS_BACKEND") or backends()[0], "QKERNELS_BACKEND")
+    count = os.environ.get("QKERNELS_NUM_THREADS", "").strip() or str(min(usable_cores(), QK_MAX_THREADS))
+    if not count.isdecimal():
+        raise ValueError(f"QKERNELS_NUM_THREADS is {count!r}; it must be an integer from 1 to {QK_MAX_THREADS}")
+    choose_threads(int(count), "QKERNELS_NUM_THREADS")
+    verbose = os.environ.get("QKERNELS_VERBOSE") or "0"
+    if verbose not in ("0", "1"):
+        raise ValueError(f"QKERNELS_VERBOSE is {verbose!r}; it must be 0 or 1")
+    standing_listeners = (_print_record,) if verbose == "1" else ()
+    return 0
+
+
+read_environment()

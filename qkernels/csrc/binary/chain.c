@@ -1,0 +1,199 @@
+// Compiles a chain into instructions. It tracks the range of an integer value, to drop saturation that cannot happen.
+#include <string.h>
+
+#include "qkernels/binary.h"
+
+enum { NONE, LIGHT, HEAVY };
+#define X(name, operands, integers, floats) {#name, operands, integers != NONE, floats != NONE, floats == HEAVY},
+const qk_step_info qk_steps[QK_STEP_COUNT] = {QK_STEPS(X)};
+#undef X
+
+static const qk_range ANY_INT32 = {INT32_MIN, INT32_MAX};
+
+static bool within(qk_range inner, qk_range outer) { return inner.low >= outer.low && inner.high <= outer.high; }
+
+void qk_chain_init(qk_chain *chain) {
+  qk_job_init(&chain->job);
+  chain->job.count = 1;
+  chain->program.length = 0;
+  chain->program.lane_bytes = 4;
+}
+
+int qk_chain_array(qk_chain *chain, const qk_array *array) {
+  const int slot = chain->job.count++;
+  chain->job.operands[slot] = *array;
+  chain->ranges[slot] = qk_type_range(array->type);
+  return slot;
+}
+
+static int add_constant(qk_chain *chain, qk_type type) {
+  return qk_chain_array(chain, &(qk_array){.data = (char *)&chain->constants[chain->job.count], .type = type});
+}
+
+int qk_chain_integer(qk_chain *chain, int32_t value) {
+  const int slot = add_constant(chain, QK_S32);
+  chain->constants[slot].integer = value;
+  chain->ranges[slot] = (qk_range){value, value};
+  return slot;
+}
+
+int qk_chain_real(qk_chain *chain, float value) {
+  const int slot = add_constant(chain, QK_F32);
+  chain->constants[slot].real = value;
+  return slot;
+}
+
+static qk_type type_of(const qk_chain *chain, int slot) {
+  if (slot < QK_KEPT) return chain->job.operands[slot].type;
+  return chain->kept_is_float[slot - QK_KEPT] ? QK_F32 : QK_S32;
+}
+
+bool qk_chain_is_float(const qk_chain *chain, int slot) { return qk_is_float(type_of(chain, slot)); }
+
+static qk_instruction *emit(qk_chain *chain, int opcode, int slot) {
+  qk_instruction *instruction = &chain->program.code[chain->program.length++];
+  *instruction = (qk_instruction){.opcode = (uint8_t)opcode, .slot = (uint8_t)slot};
+  return instruction;
+}
+
+// Returns a slot with the operand in 32-bit lanes. Only a step's first operand can be read from an array in place.
+static int in_lanes(qk_chain *chain, int slot, bool as_float, int position) {
+  if (slot == QK_NO_SLOT) return slot;
+  const qk_type type = type_of(chain, slot);
+  if (qk_chain_is_constant(chain, slot)) {
+    if (as_float && type == QK_S32) {
+      chain->constants[slot].real = (float)chain->constants[slot].integer;
+      chain->job.operands[slot].type = QK_F32;
+    }
+    return slot;
+  }
+  if (type == (as_float ? QK_F32 : QK_S32) && (position == 0 || slot >= QK_KEPT)) return slot;
+  qk_instruction *fetch = emit(chain, QK_OP_FETCH + type, slot);
+  fetch->to_float = as_float;
+  return fetch->extra[0] = (uint8_t)(QK_TEMPORARY + position);
+}
+
+static void make_float(qk_chain *chain) {
+  if (chain->is_float) return;
+  qk_instruction *last = &chain->program.code[chain->program.length - 1];
+  if (last->opcode >= QK_OP_LOAD && last->opcode < QK_OP_FETCH)
+    last->to_float = true;
+  else
+    emit(chain, QK_OP_INTEGER + QK_STEP_to_float, QK_NO_SLOT);
+  chain->is_float = true;
+}
+
+static qk_range product_range(qk_range a, qk_range b) {
+  const int64_t corners[] = {a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high};
+  return (qk_range){QK_MIN(QK_MIN(corners[0], corners[1]), QK_MIN(corners[2], corners[3])),
+                    QK_MAX(QK_MAX(corners[0], corners[1]), QK_MAX(corners[2], corners[3]))};
+}
+
+// Updates the value's range for an integer step, and returns the cheapest step that is right for it.
+static qk_step bound_step(qk_chain *chain, qk_step step, int slot) {
+  const qk_range a = chain->range, b = slot == QK_NO_SLOT ? a : chain->ranges[slot];
+  const bool plain_count = within(b, (qk_range){0, 31});
+  qk_range result = ANY_INT32;
+  qk_step small = step;
+  switch (step) {
+    case QK_STEP_add: result = (qk_range){a.low + b.low, a.high + b.high}, small = QK_STEP_add_small; break;
+    case QK_STEP_sub: result = (qk_range){a.low - b.high, a.high - b.low}, small = QK_STEP_sub_small; break;
+    case QK_STEP_mul: result = product_range(a, b), small = QK_STEP_mul_small; break;
+    case QK_STEP_min: result = (qk_range){QK_MIN(a.low, b.low), QK_MIN(a.high, b.high)}; break;
+    case QK_STEP_max: result = (qk_range){QK_MAX(a.low, b.low), QK_MAX(a.high, b.high)}; break;
+    case QK_STEP_relu: result = (qk_range){0, QK_MAX(a.high, 0)}; break;
+    case QK_STEP_shl:
+      if (plain_count) result = product_range(a, (qk_range){1, 1ll << b.high}), small = QK_STEP_shl_small;
+      break;
+    case QK_STEP_shr:
+      if (plain_count) result = product_range(a, (qk_range){0, 1}), small = QK_STEP_shr_small;
+      break;
+    default: break;
+  }
+  chain->range = within(result, ANY_INT32) ? result : ANY_INT32;
+  return within(result, ANY_INT32) ? small : step;
+}
+
+void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int third) {
+  if (step == QK_STEP_round && !chain->is_float) return;
+  if (!qk_steps[step].on_integers || (first != QK_NO_SLOT && qk_chain_is_float(chain, first))) make_float(chain);
+  const int opcode = chain->is_float ? QK_OP_FLOAT + step : QK_OP_INTEGER + bound_step(chain, step, first);
+  first = in_lanes(chain, first, chain->is_float, 0);
+  second = in_lanes(chain, second, false, 1);
+  third = in_lanes(chain, third, false, 2);
+  qk_instruction *instruction = emit(chain, opcode, first);
+  instruction->extra[0] = (uint8_t)second;
+  instruction->extra[1] = (uint8_t)third;
+  if (qk_is_comparison(step) || step == QK_STEP_round) {
+    chain->is_float = false;
+    chain->range = step == QK_STEP_round ? ANY_INT32 : qk_type_range(QK_BOOL);
+  } else if (step == QK_STEP_add_to_float || step == QK_STEP_sub_to_float) {
+    chain->is_float = true;
+  }
+}
+
+void qk_chain_apply(qk_chain *chain, qk_step step, int slot) { qk_chain_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT); }
+
+void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
+  emit(chain, QK_OP_LOAD + type_of(chain, slot), slot);
+  chain->is_float = qk_chain_is_float(chain, slot);
+  chain->range = chain->ranges[slot];
+  const bool may_overflow = !within(chain->range, (qk_range){INT16_MIN, UINT16_MAX});
+  if (zero_point != QK_NO_SLOT) qk_chain_apply(chain, scale != QK_NO_SLOT && may_overflow ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
+  if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_mul, scale);
+}
+
+int qk_chain_keep(qk_chain *chain, int which) {
+  emit(chain, QK_OP_KEEP, QK_KEPT + which);
+  chain->kept_is_float[which] = chain->is_float;
+  chain->ranges[QK_KEPT + which] = chain->range;
+  return QK_KEPT + which;
+}
+
+// Dividing by a power of two equals multiplying by its reciprocal, if that is a normal float.
+static bool has_exact_reciprocal(const qk_chain *chain, int slot) {
+  if (!qk_chain_is_constant(chain, slot)) return false;
+  const int32_t bits = chain->constants[slot].integer & INT32_MAX;
+  return bits % (1 << 23) == 0 && bits > 0 && bits < 254 << 23;
+}
+
+static void round_for_store(qk_chain *chain, int size, int scale, int zero_point) {
+  if (scale != QK_NO_SLOT && has_exact_reciprocal(chain, scale)) {
+    chain->constants[scale].real = 1 / chain->constants[scale].real;
+    qk_chain_apply(chain, QK_STEP_mul, scale);
+    scale = QK_NO_SLOT;
+  }
+  if (scale != QK_NO_SLOT && size == 1) {
+    const bool folds = zero_point != QK_NO_SLOT && qk_chain_is_constant(chain, zero_point);
+    scale = in_lanes(chain, scale, true, 0);
+    emit(chain, QK_OP_QUANTIZE, scale)->extra[0] = (uint8_t)(folds ? zero_point : qk_chain_integer(chain, 0));
+    if (folds) zero_point = QK_NO_SLOT;
+  } else {
+    if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_div, scale);
+    const qk_step step = size < 4 ? QK_STEP_round_small : zero_point == QK_NO_SLOT ? QK_STEP_round : QK_STEP_round_and_add;
+    emit(chain, QK_OP_FLOAT + step, size < 4 ? QK_NO_SLOT : in_lanes(chain, zero_point, false, 0));
+  }
+  if (size < 4 && zero_point != QK_NO_SLOT) emit(chain, QK_OP_INTEGER + QK_STEP_add_small, in_lanes(chain, zero_point, false, 0));
+  chain->is_float = false;
+  chain->range = ANY_INT32;
+}
+
+void qk_chain_store(qk_chain *chain, int scale, int zero_point) {
+  qk_type type = chain->job.operands[0].type;
+  if (qk_is_float(type) || scale != QK_NO_SLOT) make_float(chain);
+  if (type == QK_BOOL) {
+    if (chain->is_float || !within(chain->range, qk_type_range(QK_BOOL))) qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
+  } else if (chain->is_float && !qk_is_float(type)) {
+    round_for_store(chain, qk_size(type), scale, zero_point);
+  } else if (zero_point != QK_NO_SLOT) {
+    qk_chain_apply(chain, QK_STEP_add, zero_point);
+  }
+  if (type == QK_S4 || type == QK_U4) {
+    qk_chain_apply(chain, QK_STEP_max, qk_chain_integer(chain, (int32_t)qk_type_range(type).low));
+    qk_chain_apply(chain, QK_STEP_min, qk_chain_integer(chain, (int32_t)qk_type_range(type).high));
+    if (type == QK_S4) qk_chain_apply(chain, QK_STEP_and, qk_chain_integer(chain, 15));
+  }
+  if (type == QK_BOOL || type == QK_S4 || type == QK_U4) type = QK_U8;
+  emit(chain, QK_OP_STORE + type, 0);
+  chain->program.streams = chain->job.count;
+}

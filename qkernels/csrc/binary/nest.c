@@ -1,0 +1,76 @@
+// Loop nests: building them from a job, and putting them in the best order.
+#include <stdlib.h>
+#include <string.h>
+
+#include "qkernels/job.h"
+
+// One loop more for groups, and two loops of length 1 that spare the driver special cases.
+enum { ADDED_LOOPS = 3 };
+
+bool qk_nest_allocate(qk_nest *nest, const qk_job *job) {
+  const int loops = job->ndim + ADDED_LOOPS;
+  nest->count = job->count;
+  nest->extent = malloc((loops + loops * job->count) * sizeof(ptrdiff_t) + job->count * sizeof(char *));
+  if (!nest->extent) return false;
+  nest->strides = nest->extent + loops;
+  nest->base = (char **)qk_nest_strides(nest, loops);
+  return true;
+}
+
+void qk_nest_fill(qk_nest *nest, const qk_job *job) {
+  nest->ndim = job->ndim;
+  for (int i = 0; i < job->count; i++) nest->base[i] = job->operands[i].data;
+  for (int dim = 0; dim < job->ndim; dim++) {
+    nest->extent[dim] = job->shape[job->ndim - 1 - dim];
+    for (int i = 0; i < job->count; i++) qk_nest_strides(nest, dim)[i] = qk_stride(&job->operands[i], dim);
+  }
+}
+
+static void exchange(ptrdiff_t *a, ptrdiff_t *b) {
+  const ptrdiff_t kept = *a;
+  *a = *b;
+  *b = kept;
+}
+
+void qk_nest_swap(qk_nest *nest, int a, int b) {
+  if (a == b) return;
+  exchange(&nest->extent[a], &nest->extent[b]);
+  for (int i = 0; i < nest->count; i++) exchange(&qk_nest_strides(nest, a)[i], &qk_nest_strides(nest, b)[i]);
+}
+
+static void turn(qk_nest *nest, int dim) {
+  ptrdiff_t *strides = qk_nest_strides(nest, dim);
+  for (int i = 0; i < nest->count; i++) {
+    nest->base[i] += (nest->extent[dim] - 1) * strides[i];
+    strides[i] = -strides[i];
+  }
+}
+
+static bool continues(const qk_nest *nest, int inner, int outer) {
+  for (int i = 0; i < nest->count; i++)
+    if (qk_nest_strides(nest, outer)[i] != qk_nest_strides(nest, inner)[i] * nest->extent[inner]) return false;
+  return true;
+}
+
+static ptrdiff_t pace(const qk_nest *nest, int dim) { return qk_abs(qk_nest_strides(nest, dim)[0]); }
+
+void qk_nest_simplify(qk_nest *nest, bool may_turn) {
+  int sorted = 0;
+  for (int dim = 0; dim < nest->ndim; dim++) {
+    if (nest->extent[dim] == 1) continue;
+    if (may_turn && qk_nest_strides(nest, dim)[0] < 0) turn(nest, dim);
+    qk_nest_swap(nest, sorted, dim);
+    for (int at = sorted++; at > 0 && pace(nest, at) < pace(nest, at - 1); at--) qk_nest_swap(nest, at, at - 1);
+  }
+  nest->ndim = 0;
+  for (int dim = 0; dim < sorted; dim++) {
+    if (nest->ndim && continues(nest, nest->ndim - 1, dim))
+      nest->extent[nest->ndim - 1] *= nest->extent[dim];
+    else
+      qk_nest_swap(nest, nest->ndim++, dim);
+  }
+  for (int dim = nest->ndim; dim < nest->ndim + 2; dim++) {
+    nest->extent[dim] = 1;
+    memset(qk_nest_strides(nest, dim), 0, nest->count * sizeof(ptrdiff_t));
+  }
+}

@@ -1,0 +1,105 @@
+// Replaces a compiled chain by a faster one with the same results, where there is one.
+#include "qkernels/binary.h"
+
+static int narrow_opcode(qk_step step, qk_type type) {
+#define X(name, lane_type) \
+  if (step == QK_STEP_##name && type == QK_##lane_type) return QK_OP_##name##_##lane_type;
+  QK_NARROW_STEPS(X)
+#undef X
+  const bool bitwise = step == QK_STEP_and || step == QK_STEP_or || step == QK_STEP_xor;
+  return bitwise && qk_size(type) == 1 ? narrow_opcode(step, QK_U8) : bitwise ? narrow_opcode(step, QK_U16) : -1;
+}
+
+static bool fits(const qk_chain *chain, int slot, qk_type type) {
+  if (slot >= QK_TEMPORARY) return false;
+  if (!qk_chain_is_constant(chain, slot)) return chain->job.operands[slot].type == type;
+  const qk_range range = qk_type_range(type);
+  return !qk_chain_is_float(chain, slot) && chain->ranges[slot].low >= range.low && chain->ranges[slot].high <= range.high;
+}
+
+// Keeps 8- and 16-bit values in their own lanes. That saturates earlier than the store would, which is the same
+// as long as only `min` and `max` follow.
+static bool narrow(qk_chain *chain) {
+  qk_program *program = &chain->program;
+  const qk_instruction *code = program->code, *last = code + program->length - 1;
+  if (code->slot >= QK_TEMPORARY || code->to_float || program->length > 12) return false;
+  const qk_type result = chain->job.operands[0].type;
+  qk_type type = chain->job.operands[code->slot].type;
+  if (qk_chain_is_constant(chain, code->slot)) type = result;
+  if (qk_size(type) > 2 || qk_size(type) != qk_size(result) || type == QK_S4 || type == QK_U4) return false;
+  if (!fits(chain, code->slot, type) || (qk_is_float(type) && qk_chain_is_constant(chain, code->slot))) return false;
+
+  qk_instruction narrowed[12] = {{.opcode = QK_OP_LOAD_NARROW, .slot = code->slot}};
+  int length = 1;
+  bool saturated = false, compared = false;
+  for (code++; code < last; code++) {
+    int slot = code->slot;
+    if (code->opcode >= QK_OP_FETCH && code->opcode < QK_OP_STORE) code++;
+    if (code->opcode >= QK_OP_FLOAT || compared) return false;
+    qk_step step = (qk_step)(code->opcode - QK_OP_INTEGER);
+    if (type == QK_BOOL && step == QK_STEP_ne && code + 1 == last && qk_chain_is_constant(chain, slot) && !chain->constants[slot].integer) break;
+    if (step == QK_STEP_relu) slot = qk_chain_integer(chain, 0), step = QK_STEP_max;
+    if (step == QK_STEP_add_small) step = QK_STEP_add;
+    if (step == QK_STEP_sub_small) step = QK_STEP_sub;
+    const int opcode = narrow_opcode(step, type);
+    if (opcode < 0 || !fits(chain, slot, type) || (saturated && step != QK_STEP_min && step != QK_STEP_max)) return false;
+    saturated |= step == QK_STEP_add || step == QK_STEP_sub;
+    compared = qk_is_comparison(step);
+    narrowed[length++] = (qk_instruction){.opcode = (uint8_t)opcode, .slot = (uint8_t)slot};
+  }
+  if ((!compared && result != type) || (type == QK_BOOL && length == 1)) return false;
+  narrowed[length++] = (qk_instruction){.opcode = QK_OP_STORE + QK_S32};
+  for (int i = 0; i < length; i++) program->code[i] = narrowed[i];
+  program->length = length;
+  program->lane_bytes = qk_size(type);
+  program->streams = chain->job.count;
+  return true;
+}
+
+static float nanoseconds_per_element(const qk_chain *chain) {
+  float cost = 0;
+  for (int slot = 0; slot < chain->job.count; slot++)
+    if (!qk_chain_is_constant(chain, slot)) cost += 0.004f * (float)qk_size(chain->job.operands[slot].type);
+  for (int i = 0; i < chain->program.length; i++) {
+    const int step = chain->program.code[i].opcode - QK_OP_FLOAT;
+    const bool is_heavy = step >= 0 && step < QK_STEP_COUNT && qk_steps[step].is_heavy;
+    cost += is_heavy ? 0.1f : 0.001f * (float)chain->program.lane_bytes;
+  }
+  return cost;
+}
+
+// A costly chain from one byte to another runs once on all 256 bytes, and the arrays go through that table.
+static bool tabulate(qk_chain *chain, const qk_backend *backend) {
+  qk_job *job = &chain->job;
+  if (job->nanoseconds < 0.05f || qk_size(job->operands[0].type) != 1) return false;
+  int input = 0;
+  qk_stream streams[QK_SLOTS];
+  for (int slot = 1; slot < job->count; slot++) {
+    streams[slot] = (qk_stream){.data = job->operands[slot].data, .splat = true};
+    if (qk_chain_is_constant(chain, slot)) continue;
+    if (input || qk_size(job->operands[slot].type) != 1) return false;
+    input = slot;
+  }
+  if (!input) return false;
+  for (int i = 0; i < 256; i++) chain->table[i] = (uint8_t)i;
+  streams[0] = streams[input] = (qk_stream){.data = (char *)chain->table, .step = 1};
+  backend->binary->chain(&chain->program, streams, 1, 256);
+  job->operands[1] = job->operands[input];
+  job->count = 2;
+  job->kernel = backend->binary->lookup;
+  job->program = chain->table;
+  job->nanoseconds = 0.03f;
+  return true;
+}
+
+const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
+  qk_job *job = &chain->job;
+  job->kernel = backend->binary->chain;
+  job->program = &chain->program;
+  job->nanoseconds = 0;
+  const ptrdiff_t elements = qk_job_size(job);
+  if (elements < 256) return "chain";
+  const bool narrowed = narrow(chain);
+  if (elements >= 2048) job->nanoseconds = nanoseconds_per_element(chain);
+  return narrowed ? "chain_narrow" : tabulate(chain, backend) ? "lookup" : "chain";
+}

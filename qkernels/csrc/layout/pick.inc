@@ -1,0 +1,92 @@
+// Builds each vector by shuffling a few windows of the source. One mechanism serves reversed and stepped views,
+// broadcasts over short rows, and interleaving or separating a few channels.
+// A vector holds the whole of the loops below the box's `partner`, for `steps` steps of that.
+
+enum { MOST_WINDOWS = 8 };
+
+typedef struct {
+  vpick picks[MOST_WINDOWS];
+  ptrdiff_t window[MOST_WINDOWS];  // in rising order
+  ptrdiff_t offset[VBYTES];        // of each element
+  int windows, steps, step_bytes;
+  bool in_pairs;
+} picking;
+_Static_assert(sizeof(picking) <= sizeof((qk_box *)0)->shuffle, "the box holds it");
+
+static bool prepare_picking(qk_box *box) {
+  if (PICK_READS_GAPS && !box->low) return false;
+  picking *p = (picking *)box->shuffle;
+  const int size = box->size;
+  int dim = 0, count = 1;
+  p->offset[0] = 0;
+  p->in_pairs = size > 1;
+  for (;; dim++) {
+    const bool whole = dim < box->ndim - 2 && count * size * box->extent[dim] <= VBYTES;
+    p->step_bytes = count * size;
+    p->steps = whole ? (int)box->extent[dim] : VBYTES / p->step_bytes;
+    p->in_pairs &= box->stride[dim] % 2 == 0;
+    for (int i = count; i < count * p->steps; i++) p->offset[i] = p->offset[i - count] + box->stride[dim];
+    count *= p->steps;
+    if (!whole) break;
+  }
+  if (box->extent[dim] < p->steps) return false;
+
+  // Each window has to save more than the other methods spend on an element or, if rows are plain, on a row.
+  const int units = box->method == BY_ROW || box->method == BY_SPLAT ? count / (int)box->extent[0] : count;
+  p->windows = 0;
+  for (ptrdiff_t covered = PTRDIFF_MIN;; p->windows++) {
+    ptrdiff_t start = PTRDIFF_MAX;
+    for (int i = 0; i < count; i++) start = p->offset[i] > covered ? QK_MIN(start, p->offset[i]) : start;
+    if (start == PTRDIFF_MAX) break;
+    if (p->windows == MOST_WINDOWS || p->windows + 1 >= units) return false;
+    covered = start + PICK_BYTES - size;
+    vi8 index = (vi8)v_int(-1);
+    for (int i = 0; i < count; i++)
+      for (int byte = 0; byte < size && p->offset[i] >= start && p->offset[i] <= covered; byte++)
+        index[i * size + byte] = (int8_t)(p->offset[i] - start + byte);
+    p->window[p->windows] = start;
+    p->picks[p->windows] = v_prepare_pick(index);
+  }
+  box->partner = dim;
+  return true;
+}
+
+QK_INLINE void pick_elements(int size, const picking *p, char *to, const char *from, ptrdiff_t steps) {
+  for (ptrdiff_t i = 0; i < steps * p->step_bytes / size; i++) memcpy(to + i * size, from + p->offset[i], size);
+}
+
+QK_INLINE void pick_run(const qk_box *box, plane run, int windows, bool in_pairs) {
+  const picking *p = (const picking *)box->shuffle;
+  const ptrdiff_t steps = p->steps;
+  if (run.rows < steps) return WITH_SIZE(box->size, pick_elements, p, run.dense, run.strided, run.rows);
+  // Local copies stay in registers, whatever the stores may alias.
+  vpick picks[MOST_WINDOWS];
+  ptrdiff_t window[MOST_WINDOWS];
+  for (int i = 0; i < windows; i++) picks[i] = p->picks[i], window[i] = p->window[i];
+  const uintptr_t lowest = (uintptr_t)box->low - window[0], highest = (uintptr_t)box->high - window[windows - 1] - PICK_BYTES;
+  for (ptrdiff_t next = 0; next < run.rows; next += steps) {
+    const ptrdiff_t step = QK_MIN(next, run.rows - steps);
+    const char *from = run.strided + step * run.row_stride;
+    char *to = run.dense + step * run.pitch;
+    if (PICK_READS_GAPS && __builtin_expect((uintptr_t)from < lowest || (uintptr_t)from > highest, 0)) {
+      WITH_SIZE(box->size, pick_elements, p, to, from, steps);
+      continue;
+    }
+    vi32 v = v_pick(from + window[0], &picks[0], in_pairs);
+    QK_UNROLL_4 for (int i = 1; i < windows; i++) v |= v_pick(from + window[i], &picks[i], in_pairs);
+    v_store(to, v);
+  }
+}
+
+static void pick(const qk_box *box, plane run) {
+  const picking *p = (const picking *)box->shuffle;
+#define RUN(windows) (!PICK_READS_GAPS && p->in_pairs ? pick_run(box, run, windows, true) : pick_run(box, run, windows, false))
+  switch (p->windows) {
+    case 1: return RUN(1);
+    case 2: return RUN(2);
+    case 3: return RUN(3);
+    case 4: return RUN(4);
+    default: return RUN(p->windows);
+  }
+#undef RUN
+}

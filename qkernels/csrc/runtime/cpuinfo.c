@@ -1,0 +1,72 @@
+// Reads what the CPU offers and, separately so that it can be tested, decides what is safe to use.
+#include "qkernels/runtime.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
+#define X(name) #name,
+const char *const qk_feature_names[QK_FEATURE_COUNT] = {QK_FEATURES(X)};
+#undef X
+
+enum { OSXSAVE = 27, AVX = 28 };                    // bits of CPUID leaf 1, ECX
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };        // masks of XCR0: the registers that the OS saves
+enum { ASIMD = 1, ASIMDRDM = 12, ASIMDDP = 20, I8MM = 13 };  // bits of Linux's HWCAP, and the last of HWCAP2
+
+static bool bit(uint64_t word, int index) { return word >> index & 1; }
+
+#if defined(__aarch64__) && defined(__APPLE__)
+static uint64_t is_set(const char *name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
+}
+#endif
+
+qk_cpu_report qk_read_cpu(void) {
+  qk_cpu_report report = {0};
+#if defined(__x86_64__)
+  unsigned last_subleaf = 0, unused;
+  __get_cpuid(1, &unused, &unused, &report.leaf1_ecx, &unused);
+  __get_cpuid_count(7, 0, &last_subleaf, &report.leaf7_ebx, &report.leaf7_ecx, &unused);
+  if (last_subleaf >= 1) __get_cpuid_count(7, 1, &report.leaf7_1_eax, &unused, &unused, &unused);
+  if (bit(report.leaf1_ecx, OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(report.xcr0), "=d"(unused) : "c"(0));
+#elif defined(__aarch64__) && defined(__APPLE__)
+  report.hwcap = 1 << ASIMD | 1 << ASIMDRDM | is_set("hw.optional.arm.FEAT_DotProd") << ASIMDDP;
+  report.hwcap2 = is_set("hw.optional.arm.FEAT_I8MM") << I8MM;
+#elif defined(__aarch64__) && defined(__linux__)
+  report.hwcap = getauxval(AT_HWCAP);
+  report.hwcap2 = getauxval(AT_HWCAP2);
+#elif defined(__aarch64__)
+  report.hwcap = 1 << ASIMD;
+#endif
+  return report;
+}
+
+uint32_t qk_cpu_features(const qk_cpu_report *cpu) {
+  const bool ymm = bit(cpu->leaf1_ecx, OSXSAVE) && bit(cpu->leaf1_ecx, AVX) && (cpu->xcr0 & YMM_STATE) == YMM_STATE;
+  const bool zmm = ymm && (cpu->xcr0 & ZMM_STATE) == ZMM_STATE;
+  const bool armv8_1 = bit(cpu->hwcap, ASIMDRDM);  // the dot-product files are compiled for a later version than 8.0
+  const bool present[QK_FEATURE_COUNT] = {
+      [QK_FEATURE_avx2] = ymm && bit(cpu->leaf7_ebx, 5),
+      [QK_FEATURE_fma] = ymm && bit(cpu->leaf1_ecx, 12),
+      [QK_FEATURE_f16c] = ymm && bit(cpu->leaf1_ecx, 29),
+      [QK_FEATURE_avx_vnni] = ymm && bit(cpu->leaf7_1_eax, 4),
+      [QK_FEATURE_avx512f] = zmm && bit(cpu->leaf7_ebx, 16),
+      [QK_FEATURE_avx512dq] = zmm && bit(cpu->leaf7_ebx, 17),
+      [QK_FEATURE_avx512bw] = zmm && bit(cpu->leaf7_ebx, 30),
+      [QK_FEATURE_avx512vl] = zmm && bit(cpu->leaf7_ebx, 31),
+      [QK_FEATURE_avx512_vnni] = zmm && bit(cpu->leaf7_ecx, 11),
+      [QK_FEATURE_avx512_bf16] = zmm && bit(cpu->leaf7_1_eax, 5),
+      [QK_FEATURE_neon] = bit(cpu->hwcap, ASIMD),
+      [QK_FEATURE_dotprod] = armv8_1 && bit(cpu->hwcap, ASIMDDP),
+      [QK_FEATURE_i8mm] = armv8_1 && bit(cpu->hwcap2, I8MM),
+  };
+  uint32_t features = 0;
+  for (int i = 0; i < QK_FEATURE_COUNT; i++) features |= (uint32_t)present[i] << i;
+  return features;
+}

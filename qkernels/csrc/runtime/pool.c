@@ -1,0 +1,115 @@
+// A lazy thread pool. The caller never waits for a worker to arrive, only for tasks that one has begun,
+// so sleeping, descheduled or missing workers cost little.
+#include <stdatomic.h>
+
+#include "qkernels/float_mode.h"
+#include "qkernels/runtime.h"
+#include "threads.h"
+
+// In nanoseconds: how long idle workers spin, and the least work that pays for waking them.
+enum { SPIN = 150000, WORTH_WAKING = 150000 };
+
+static struct {
+  atomic_bool busy;  // its holder owns the plain fields
+  int workers;
+  int64_t last_finished;
+  qk_task *task;
+  void *context;
+  _Alignas(QK_LINE) atomic_uint round;  // odd while workers may join
+  atomic_int threads, sleeping;
+  _Alignas(QK_LINE) atomic_int joined;
+  // A thread starts with its own share, which its cache may hold from the last call, and then helps with the others.
+  struct {
+    _Alignas(QK_LINE) atomic_ptrdiff_t next;
+    ptrdiff_t end;
+  } shares[QK_MAX_THREADS];
+} pool;
+
+static gate bedroom = GATE_INITIALIZER;
+
+static void forget_workers(void) {
+  bedroom = (gate)GATE_INITIALIZER;
+  pool.workers = pool.sleeping = pool.joined = pool.round = 0;
+  pool.busy = false;
+}
+
+__attribute__((constructor)) static void register_fork_handler(void) { after_fork(forget_workers); }
+
+static void pause_briefly(unsigned spins) {
+  if (spins % 64 == 0) yield();  // with more threads than cores, the one that we wait for needs this core
+#if defined(__x86_64__)
+  _mm_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+static void take_tasks(int worker, int threads) {
+  for (int i = 0; i < threads; i++) {
+    __typeof__(&pool.shares[0]) share = &pool.shares[(worker + i) % threads];
+    for (ptrdiff_t index; share->next < share->end && (index = share->next++) < share->end;)
+      pool.task(pool.context, index, worker);
+  }
+}
+
+static void await_change(unsigned seen, int64_t spin_until) {
+  for (unsigned spins = 1; pool.round == seen; spins++) {
+    pause_briefly(spins);
+    if (spins % 64 || nanoseconds_now() < spin_until) continue;
+    lock(&bedroom);
+    pool.sleeping++;
+    while (pool.round == seen) wait_at(&bedroom);
+    pool.sleeping--;
+    unlock(&bedroom);
+  }
+}
+
+static void work_forever(int worker) {
+  qk_enter_default_mode();
+  for (int64_t spin_until = 0;;) {
+    const unsigned round = pool.round;
+    if (worker < pool.threads) {
+      if (round % 2) {
+        pool.joined++;
+        if (pool.round == round && worker < pool.threads) take_tasks(worker, pool.threads);
+        pool.joined--;
+      }
+      spin_until = nanoseconds_now() + SPIN;
+    }
+    await_change(round, spin_until);
+  }
+}
+
+static void share_tasks(ptrdiff_t tasks, int threads) {
+  for (int i = 0; i < threads; i++) {
+    atomic_store_explicit(&pool.shares[i].next, tasks * i / threads, memory_order_relaxed);
+    pool.shares[i].end = tasks * (i + 1) / threads;
+  }
+  pool.threads = threads;
+  pool.round++;
+}
+
+int qk_parallel(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds) {
+  threads = (int)QK_MIN(threads, tasks);
+  if (threads < 2 || atomic_exchange(&pool.busy, true)) {
+    for (ptrdiff_t index = 0; index < tasks; index++) task(context, index, 0);
+    return 1;
+  }
+  while (pool.workers + 1 < threads && start_thread(pool.workers + 1)) pool.workers++;
+  threads = QK_MIN(threads, pool.workers + 1);
+  pool.task = task;
+  pool.context = context;
+  share_tasks(tasks, threads);
+  // A short job wakes the workers only in a run of calls, whose later members will find them spinning.
+  if (pool.sleeping && (nanoseconds >= WORTH_WAKING || nanoseconds_now() - pool.last_finished < SPIN / 2)) {
+    lock(&bedroom);
+    wake_all(&bedroom);
+    unlock(&bedroom);
+  }
+  take_tasks(0, threads);
+  pool.round++;
+  for (unsigned spins = 1; pool.joined; spins++) pause_briefly(spins);
+  pool.last_finished = nanoseconds_now();
+  pool.busy = false;
+  return threads;
+}
