@@ -40,7 +40,7 @@ ISAS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(MACHINE, 
 
 # These follow the user's CFLAGS, because exact results depend on them. Link-time optimization would move
 # one file's instructions into another.
-FLAGS = "-O3 -ffp-contract=off -fno-fast-math -fno-math-errno -fno-strict-aliasing -fno-lto -std=gnu11".split()
+FLAGS = "-O3 -ffp-contract=off -fno-fast-math -fno-math-errno -fno-strict-aliasing -fwrapv -fno-lto -std=gnu11".split()
 FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden"]
 
 SOURCES = sorted(Path("qkernels/csrc").glob("*/*.c"))

@@ -10,7 +10,7 @@ import operator
 
 import numpy as np
 
-from qkernels._interop import BFLOAT16_BITS, named_dtype, to_array, to_dtype
+from qkernels._interop import BFLOAT16_BITS, INT4_BITS, named_dtype, to_array, to_dtype
 
 cnp.import_array()
 
@@ -49,8 +49,10 @@ cdef cnp.dtype type_dtype(qk_type element):
 
 
 cdef qk_type find_type(cnp.dtype dtype) except *:
+    if dtype.type_num == cnp.NPY_VOID:
+        return QK_BF16 if dtype == BFLOAT16_BITS else QK_S4 if dtype is INT4_BITS else QK_NO_TYPE
     if 0 <= dtype.type_num < 32:
-        return QK_BF16 if dtype is BFLOAT16_BITS else BY_NUMBER[dtype.type_num]
+        return BY_NUMBER[dtype.type_num]
     found = registered_types.get(dtype.type_num)
     if found is None:
         found = registered_types[dtype.type_num] = ML_DTYPES.get(dtype.name, QK_NO_TYPE)

@@ -68,8 +68,11 @@ cdef extern from "qkernels/binary.h" nogil:
     ctypedef union qk_constant:
         int32_t integer
         float real
+    ctypedef struct qk_program:
+        int length
     ctypedef struct qk_chain:
         qk_job job
+        qk_program program
         bint is_float
         qk_range ranges[QK_MAX_OPERANDS]
         qk_constant constants[QK_MAX_OPERANDS]
@@ -113,3 +116,29 @@ cdef extern from "qkernels/runtime.h" nogil:
         int threads
     void *qk_parallel
     int qk_threads_for(const qk_runtime *, double nanoseconds)
+
+cdef extern from "qkernels/matmul.h" nogil:
+    enum:
+        QK_PANEL, QK_OCTET, QK_SHORT_K
+    ctypedef struct qk_weight_part:
+        const char *data
+        ptrdiff_t panel_stride, group_stride, batch_stride
+    ctypedef struct qk_weights:
+        qk_weight_part codes, scale, zero_point, offset
+        ptrdiff_t k, n, group_size
+        int bits, zero_bias
+        bint half_scales, near_zeros
+    ctypedef struct qk_matmul:
+        qk_weights weights
+        qk_array x, weight_batch, x_zero_point, long_bias
+        bint has_x_zero_point, has_columns, exact, only_copies
+        int compute, ndim
+        ptrdiff_t x_group_size, long_bias_stride
+        ptrdiff_t shape[QK_MAX_RANK]
+        const qk_job *chain
+    ctypedef struct qk_matmul_report:
+        int threads
+        const char *engine
+        const char *source
+        const char *reason
+    qk_matmul_report qk_run_matmul(const qk_runtime *, const qk_matmul *)

@@ -19,5 +19,5 @@ cdef int add_step(Call call, step, str name) except -1
 cdef int add_post_ops(Call call, post_ops) except -1
 cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
                          str zero_point_name, bint c_order=*) except *
-cdef int store(Call call, out, out_dtype, scale, zero_point) except -1
+cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=*) except -1
 cdef object run_chain(Call call)

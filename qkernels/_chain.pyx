@@ -199,9 +199,9 @@ cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero
     return slots
 
 
-cdef int store(Call call, out, out_dtype, scale, zero_point) except -1:
+cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=False) except -1:
     cdef Default default = PROMOTED if scale is None else QUANTIZED
-    cdef Store slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point")
+    cdef Store slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point", c_order)
     qk_chain_store(call.chain, slots.scale, slots.zero_point)
     return 0
 

@@ -8,6 +8,7 @@ from qkernels._chain cimport (DEQUANTIZED, QUANTIZED, UNCHANGED, Store, choose_r
 import numpy as np
 
 from qkernels._interop import to_array
+from qkernels._runtime import composite
 
 
 def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
@@ -81,6 +82,7 @@ def requantize(acc, multiplier, shift, zero_point=0, *, rounding="single", axis=
     return run_chain(call)
 
 
+@composite
 def quantize_multiplier(real):
     """Split float64 factors as TFLite does, into `(multiplier, shift)` with `real` near `multiplier / 2 ** shift`.
 

@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 ML_DTYPES = ("bfloat16", "int4", "uint4")
 
-# Lets a bfloat16 tensor be read where ml_dtypes is not installed.
+# These let us read a bfloat16 tensor, and choose 4-bit parameters, where ml_dtypes is not installed.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
+INT4_BITS = np.dtype([("int4", np.uint8)])
 
 
 def named_dtype(name: str) -> np.dtype[Any]:

@@ -65,7 +65,7 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
         shape[call.axis] = qk_ceil_div(shape[call.axis], job.group_size)
     # In the memory order of x, accumulators are adjacent wherever x is.
     cdef cnp.ndarray scales = new_array(type_dtype(QK_F32), job.ndim, shape, &job.operands[1])
-    cdef cnp.ndarray zero_points = new_array(type_dtype(code), job.ndim, shape, &job.operands[1])
+    cdef cnp.ndarray zero_points = new_array(code_dtype if code_dtype.isnative else type_dtype(code), job.ndim, shape, &job.operands[1])
     cdef qk_array layout
     describe(scales, "scale", &layout, call.reserve(2 * job.ndim))
     layout.grouped = job.group_size > 0

@@ -1,5 +1,6 @@
 """The chosen back end, the thread count and tracing."""
 
+import functools
 import operator
 import os
 import platform
@@ -8,10 +9,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from cpython.contextvars cimport get_value
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from qkernels._c cimport (QK_FEATURE_COUNT, QK_MAX_THREADS, qk_backend, qk_backends, qk_cpu_features, qk_cpu_report,
-                          qk_feature_names, qk_parallel, qk_read_cpu)
+                          qk_enter_default_mode, qk_feature_names, qk_parallel, qk_read_cpu, qk_restore_mode)
 
 from qkernels._cores import usable_cores
 from qkernels._records import CpuInfo, TraceRecord
@@ -151,6 +152,21 @@ def trace():
         yield calls
     finally:
         listeners.reset(token)
+
+
+def composite(function):
+    """For a public function that is built from others and from NumPy: hides those calls from traces, and gives
+    NumPy the default float mode too."""
+    @functools.wraps(function)
+    def call(*args, **keywords):
+        token = listeners.set(())
+        cdef uint64_t callers_mode = qk_enter_default_mode()
+        try:
+            return function(*args, **keywords)
+        finally:
+            qk_restore_mode(callers_mode)
+            listeners.reset(token)
+    return call
 
 
 def _print_record(record):

@@ -183,13 +183,13 @@ def weights(codes, scale=None, zero_point=0, bits=8, group_size=None, offset=Non
     return product + shift, np.abs(product) + np.abs(shift)
 
 
-def product_bound(x, magnitudes, compute="f32", x_group_size=32):
+def slack(x, compute="f32", x_group_size=32):
+    """The error bound of a product is this, times the magnitudes."""
     x, k = np.abs(np.asarray(x).astype(np.float64)), np.shape(x)[-1]
-    slack = (k + 8) * 2.0**-24 * x
-    if compute == "bf16":
-        slack = slack + 2.0**-7 * x
-    elif compute == "int16":
-        slack = slack + x.max(-1, keepdims=True, initial=0) / 60000
-    elif compute == "int8" and k:
-        slack = slack + ungroup(np.maximum.reduceat(x, np.arange(0, k, x_group_size), -1), k, -1, x_group_size) / 250
-    return slack @ magnitudes
+    lowering = {
+        "f32": lambda: 0,
+        "bf16": lambda: 2.0**-7 * x,
+        "int16": lambda: x.max(-1, keepdims=True) / 60000,
+        "int8": lambda: ungroup(np.maximum.reduceat(x, np.arange(0, k, x_group_size), -1), k, -1, x_group_size) / 250,
+    }
+    return (k + 8) * 2.0**-24 * x + lowering[compute]()

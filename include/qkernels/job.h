@@ -61,8 +61,9 @@ typedef struct {
 
 QK_INLINE ptrdiff_t *qk_nest_strides(const qk_nest *nest, int dim) { return nest->strides + dim * nest->count; }
 
-// Makes room for the job's loops and those that planning adds. Free `extent` afterwards.
-bool qk_nest_allocate(qk_nest *nest, const qk_job *job);
+// A nest's memory has room for the job's loops and those that planning adds.
+ptrdiff_t qk_nest_bytes(const qk_job *job);
+void qk_nest_place(qk_nest *nest, const qk_job *job, void *memory);
 void qk_nest_fill(qk_nest *nest, const qk_job *job);
 // Drops, turns, sorts and merges loops, so that operand 0 is walked forward in the longest runs.
 void qk_nest_simplify(qk_nest *nest, bool may_turn);

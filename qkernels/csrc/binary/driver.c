@@ -176,7 +176,9 @@ static void split_groups(qk_nest *nest, const qk_job *job, ptrdiff_t first, ptrd
 int qk_run(const qk_runtime *runtime, const qk_job *job) {
   if (!job->group_size && run_directly(job)) return 1;
   qk_nest nest;
-  if (!qk_nest_allocate(&nest, job)) return 0;
+  void *memory = malloc(qk_nest_bytes(job));
+  if (!memory) return 0;
+  qk_nest_place(&nest, job, memory);
   qk_nest_fill(&nest, job);
   const ptrdiff_t length = job->group_size ? nest.extent[job->group_back] : 0;
   if (length) split_groups(&nest, job, 0, length / job->group_size, job->group_size);
@@ -186,6 +188,6 @@ int qk_run(const qk_runtime *runtime, const qk_job *job) {
     split_groups(&nest, job, length / job->group_size, 1, length % job->group_size);
     if (!qk_run_nest(runtime, job, &nest)) threads = 0;
   }
-  free(nest.extent);
+  free(memory);
   return threads;
 }

@@ -1,5 +1,4 @@
 // Loop nests: building them from a job, and putting them in the best order.
-#include <stdlib.h>
 #include <string.h>
 
 #include "qkernels/job.h"
@@ -7,14 +6,15 @@
 // One loop more for groups, and two loops of length 1 that spare the driver special cases.
 enum { ADDED_LOOPS = 3 };
 
-bool qk_nest_allocate(qk_nest *nest, const qk_job *job) {
-  const int loops = job->ndim + ADDED_LOOPS;
+ptrdiff_t qk_nest_bytes(const qk_job *job) {
+  return (job->ndim + ADDED_LOOPS) * (1 + job->count) * sizeof(ptrdiff_t) + job->count * sizeof(char *);
+}
+
+void qk_nest_place(qk_nest *nest, const qk_job *job, void *memory) {
   nest->count = job->count;
-  nest->extent = malloc((loops + loops * job->count) * sizeof(ptrdiff_t) + job->count * sizeof(char *));
-  if (!nest->extent) return false;
-  nest->strides = nest->extent + loops;
-  nest->base = (char **)qk_nest_strides(nest, loops);
-  return true;
+  nest->extent = memory;
+  nest->strides = nest->extent + job->ndim + ADDED_LOOPS;
+  nest->base = (char **)qk_nest_strides(nest, job->ndim + ADDED_LOOPS);
 }
 
 void qk_nest_fill(qk_nest *nest, const qk_job *job) {

@@ -1,29 +1,55 @@
 // The table of back ends. The build defines QK_BUILT_<name> for each that the compiler could make.
 #include "qkernels/binary.h"
+#include "qkernels/engine.h"
 #include "qkernels/layout.h"
 #include "qkernels/qmul.h"
 
 #define DECLARE(isa) \
   extern const qk_binary_kernels qk_##isa##_binary; \
   extern const qk_layout_kernels qk_##isa##_layout; \
-  extern const qk_qmul_kernels qk_##isa##_qmul;
-DECLARE(scalar) DECLARE(avx2) DECLARE(avx512) DECLARE(neon)
+  extern const qk_qmul_kernels qk_##isa##_qmul; \
+  extern const qk_engine qk_##isa##_floats, qk_##isa##_words, qk_##isa##_bytes;
+DECLARE(scalar)
+DECLARE(avx2)
+DECLARE(avx512)
+DECLARE(neon)
+extern const qk_engine qk_avx2_vnni_words, qk_avx2_vnni_bytes, qk_avx512_vnni_words, qk_avx512_vnni_bytes,
+    qk_avx512_bf16_pairs, qk_neon_dotprod_bytes, qk_neon_i8mm_bytes;
 
-#define BASE(isa) .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .qmul = &qk_##isa##_qmul
+// A higher tier replaces only the matmul engines that it improves.
+#define BASE(isa) &qk_##isa##_binary, &qk_##isa##_layout, &qk_##isa##_qmul, &qk_##isa##_floats
+#define INTEGERS(isa) &qk_##isa##_words, &qk_##isa##_bytes
 
 #define AVX2 (QK_HAS(avx2) | QK_HAS(fma) | QK_HAS(f16c))
 #define AVX512 (AVX2 | QK_HAS(avx512f) | QK_HAS(avx512bw) | QK_HAS(avx512dq) | QK_HAS(avx512vl))
+#define AVX512_VNNI (AVX512 | QK_HAS(avx512_vnni))
+#define DOTPROD (QK_HAS(neon) | QK_HAS(dotprod))
 
 const qk_backend qk_backends[] = {
+#ifdef QK_BUILT_avx512_bf16
+    {"avx512_bf16", AVX512_VNNI | QK_HAS(avx512_bf16), BASE(avx512), INTEGERS(avx512_vnni), &qk_avx512_bf16_pairs},
+#endif
+#ifdef QK_BUILT_avx512_vnni
+    {"avx512_vnni", AVX512_VNNI, BASE(avx512), INTEGERS(avx512_vnni)},
+#endif
 #ifdef QK_BUILT_avx512
-    {"avx512", AVX512, BASE(avx512)},
+    {"avx512", AVX512, BASE(avx512), INTEGERS(avx512)},
+#endif
+#ifdef QK_BUILT_avx2_vnni
+    {"avx2_vnni", AVX2 | QK_HAS(avx_vnni), BASE(avx2), INTEGERS(avx2_vnni)},
 #endif
 #ifdef QK_BUILT_avx2
-    {"avx2", AVX2, BASE(avx2)},
+    {"avx2", AVX2, BASE(avx2), INTEGERS(avx2)},
+#endif
+#ifdef QK_BUILT_neon_i8mm
+    {"neon_i8mm", DOTPROD | QK_HAS(i8mm), BASE(neon), &qk_neon_words, &qk_neon_i8mm_bytes},
+#endif
+#ifdef QK_BUILT_neon_dotprod
+    {"neon_dotprod", DOTPROD, BASE(neon), &qk_neon_words, &qk_neon_dotprod_bytes},
 #endif
 #ifdef QK_BUILT_neon
-    {"neon", QK_HAS(neon), BASE(neon)},
+    {"neon", QK_HAS(neon), BASE(neon), &qk_neon_words},
 #endif
-    {"scalar", 0, BASE(scalar)},
+    {"scalar", 0, BASE(scalar), &qk_scalar_words},
     {0},
 };

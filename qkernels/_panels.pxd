@@ -1,0 +1,12 @@
+cimport numpy as cnp
+
+from qkernels._c cimport qk_weights
+
+
+cdef class Panels:
+    cdef qk_weights weights
+    cdef tuple batch_shape
+    cdef tuple parts  # keeps the memory that `weights` points into
+    cdef object column_scales  # (..., 1, N), or None unless there are ungrouped scales
+    cdef object order  # of k, or None
+    cdef bint has_single_sum
