@@ -40,6 +40,7 @@ cdef class Call:
 
     cdef ptrdiff_t *reserve(self, int count) except NULL
     cdef int add_array(self, cnp.ndarray array, str name) except -1
+    cdef int prefer_lanes(self, int slot, bint as_float) except -1
     cdef int broadcast(self, const ptrdiff_t *shape, int ndim, str name) except -1
     cdef int operand(self, x, str name, bint promotes=*) except -1
     cdef int fix_axis(self, axis, group_size) except -1

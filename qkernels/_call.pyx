@@ -10,8 +10,8 @@ from libc.stdint cimport INT32_MAX, INT32_MIN
 from libc.string cimport memmove
 
 from qkernels._arrays cimport (as_array, as_index, as_tuple, check_not_self_overlapping, describe, element_type,
-                               integer_range, is_same_view, may_share_memory, new_array, redirect_to_copy, type_name)
-from qkernels._c cimport (QK_NO_TYPE, QK_S32, QK_S64, qk_chain_array, qk_chain_init, qk_chain_integer,
+                               integer_range, is_same_view, may_share_memory, new_array, redirect_to_copy, type_dtype, type_name)
+from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, qk_chain_finish, qk_chain_load, qk_chain_store, QK_S32, QK_S64, qk_chain_array, qk_chain_init, qk_chain_integer,
                           qk_chain_is_constant, qk_chain_real, qk_enter_default_mode, qk_is_float, qk_job_size,
                           qk_restore_mode, qk_run)
 from qkernels._runtime cimport current_listeners, current_runtime, report
@@ -21,6 +21,7 @@ from time import perf_counter
 
 cnp.import_array()
 
+cdef ptrdiff_t MOST_CONVERTED = 1 << 15  # elements; this bounds the memory
 cdef ptrdiff_t ELEMENTS_WORTH_RELEASING_THE_GIL = 1 << 15
 
 
@@ -75,6 +76,23 @@ cdef class Call:
             slot = add_integer(self.chain, int(value), name)
         self.frame.declared[slot] = declared
         return slot
+
+    cdef int prefer_lanes(self, int slot, bint as_float) except -1:
+        """Converts a small array to float32 or int32 once, where the kernel would do so for every row."""
+        cdef qk_array *array = &self.chain.job.operands[slot]
+        cdef qk_type wanted = QK_F32 if as_float or qk_is_float(array.type) else QK_S32
+        if not array.ndim or array.type == wanted:
+            return 0
+        cdef ptrdiff_t size = 1, elements = qk_job_size(&self.chain.job)
+        cdef int axis
+        for axis in range(array.ndim):
+            size *= array.shape[axis]
+        if elements < 8192 or size > min(elements // 16, MOST_CONVERTED):
+            return 0
+        cdef cnp.ndarray lanes = new_array(type_dtype(wanted), array.ndim, array.shape, array)
+        self.kept.append(lanes)
+        cast_into(&self.runtime, array, lanes, self.reserve(2 * array.ndim))
+        return 0
 
     cdef int broadcast(self, const ptrdiff_t *shape, int ndim, str name) except -1:
         cdef qk_job *job = &self.chain.job
@@ -197,6 +215,25 @@ cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept:
         return qk_run(runtime, job)
     with nogil:
         return qk_run(runtime, job)
+
+
+cdef int cast_into(const qk_runtime *runtime, qk_array *array, cnp.ndarray target, ptrdiff_t *dims) except -1:
+    """Fills `target` from the array, and then points the description at it."""
+    cdef qk_chain chain
+    cdef int axis
+    qk_chain_init(&chain)
+    describe(target, "out", &chain.job.operands[0], dims)
+    chain.job.ndim = array.ndim
+    for axis in range(array.ndim):
+        chain.job.shape[axis] = array.shape[axis]
+    qk_chain_load(&chain, qk_chain_array(&chain, array), QK_NO_SLOT, QK_NO_SLOT)
+    qk_chain_store(&chain, QK_NO_SLOT, QK_NO_SLOT)
+    qk_chain_finish(&chain, runtime.backend)
+    if not qk_run(runtime, &chain.job):
+        raise MemoryError
+    chain.job.operands[0].grouped = array.grouped
+    array[0] = chain.job.operands[0]
+    return 0
 
 
 cdef object overflow(str name, value):

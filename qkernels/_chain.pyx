@@ -6,7 +6,7 @@ from libc.stdint cimport INT32_MAX
 from qkernels cimport _parameters as parameters
 from qkernels._arrays cimport as_array, as_dtype, element_type, result_type, scan, type_dtype, type_name
 from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_POST_OPS, QK_NO_SLOT, QK_NO_TYPE,
-                          QK_PUBLIC_STEP_COUNT, QK_S8, QK_S16, QK_S32, QK_STEP_max, QK_STEP_min, QK_STEP_rescale_single,
+                          QK_PUBLIC_STEP_COUNT, QK_S8, QK_S16, QK_S32, QK_STEP_max, QK_STEP_min, QK_STEP_mul, QK_STEP_rescale_single,
                           QK_STEP_round, QK_STEP_shl, QK_STEP_shr, QK_U8, QK_U16, qk_array, qk_chain_apply,
                           qk_chain_finish, qk_chain_integer, qk_chain_is_constant, qk_chain_is_float, qk_chain_load,
                           qk_chain_step, qk_chain_store, qk_is_comparison, qk_is_float, qk_job_size, qk_range, qk_size,
@@ -32,6 +32,8 @@ cdef int load(Call call, int slot, scale, zero_point, str scale_name, str zero_p
     cdef int scale_slot = QK_NO_SLOT if scale is None else parameters.scale(call, scale, scale_name, False)
     cdef int zero_slot = parameters.zero_point(call, zero_point, zero_point_name, tensor_type(call, slot))
     call.widened |= zero_slot != QK_NO_SLOT
+    if zero_slot:
+        call.prefer_lanes(zero_slot, scale_slot and qk_size(tensor_type(call, slot)) <= 2)
     qk_chain_load(call.chain, slot, scale_slot, zero_slot)
     return 0
 
@@ -56,11 +58,18 @@ cdef bint is_short_vector(const qk_array *array) noexcept:
     return array.ndim == 1 and 0 < array.shape[0] <= 4096
 
 
+cdef bint stays_narrow(qk_step step) noexcept:
+    """Whether the step may run in 8- or 16-bit lanes, for which its operand should keep its type."""
+    return step != QK_STEP_mul and step < QK_STEP_shl
+
+
 cdef int apply(Call call, qk_step step, int slot) except -1:
     if not qk_steps[<int>step].on_floats and (call.chain.is_float or (slot and qk_chain_is_float(call.chain, slot))):
         require_integers(call, qk_steps[<int>step].name.decode(), slot)
     if step in (QK_STEP_shl, QK_STEP_shr) and slot < call.chain.job.count and is_short_vector(&call.chain.job.operands[slot]):
         call.chain.ranges[slot] = scan(&call.runtime, &call.chain.job.operands[slot])  # plain counts need no saturation
+    if 0 < slot < call.chain.job.count and (call.chain.is_float or not stays_narrow(step)):
+        call.prefer_lanes(slot, call.chain.is_float)
     call.widened |= step == QK_STEP_round and call.chain.is_float
     call.compared = qk_is_comparison(step)
     qk_chain_apply(call.chain, step, slot)
@@ -192,6 +201,8 @@ cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero
     if default == DEQUANTIZED and not qk_is_float(element):
         raise TypeError(f"{call.op} needs a float result, but out or out_dtype is {type_name(element)}")
     cdef Store slots = Store(QK_NO_SLOT, parameters.zero_point(call, zero_point, zero_point_name, element))
+    if slots.zero_point:
+        call.prefer_lanes(slots.zero_point, False)
     if scale_name is not None and default == QUANTIZED:
         slots.scale = parameters.scale(call, scale, scale_name, True)
     parameters.check_grouping(call)

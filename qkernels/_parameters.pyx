@@ -83,6 +83,7 @@ cdef int scale(Call call, x, str name, bint divides) except -1:
     if qk_chain_is_constant(call.chain, slot):
         call.last_range.low = call.last_range.high = call.chain.constants[slot].integer & INT32_MAX
     else:
+        call.prefer_lanes(slot, True)
         call.last_range = scan(&call.runtime, &call.chain.job.operands[slot])
     if call.last_range.high >= INFINITY_BITS:
         shown = np.uint32(call.last_range.high).view(np.float32)

@@ -31,9 +31,12 @@ enum {
 #define X(name, type) QK_OP_##name##_##type,
   QK_NARROW_STEPS(X)
 #undef X
+#define X(name, type) QK_OP_##name##_from_##type,
+  QK_WIDENING_STEPS(X)
+#undef X
   QK_OP_COUNT
 };
-_Static_assert(QK_OP_COUNT <= 256, "an opcode is a byte");
+_Static_assert(QK_OP_COUNT < 256, "an opcode is a byte");
 
 // A slot names an operand of the job or, from QK_TEMPORARY up, one block of 32-bit lanes in the kernel.
 enum { QK_NO_SLOT = 0, QK_TEMPORARY = QK_MAX_OPERANDS, QK_KEPT = QK_TEMPORARY + 3, QK_SLOTS = QK_KEPT + 2 };
@@ -44,11 +47,24 @@ typedef struct {
   bool to_float;     // for a load or a fetch
 } qk_instruction;
 
-enum { QK_MAX_POST_OPS = 32 };
+enum { QK_MAX_POST_OPS = 32, QK_FUSED_STEPS = 4 };
+
+// A short program may have a loop of its own. Its key is made of its ends' types, whether its load converts to float,
+// and each step's opcode and operand type. A fetch counts as part of its step.
+#define QK_STEP_KEY(opcode, type) (((opcode) + 1) << 4 | (type))
+#define QK_FUSED_KEY(from, converts, to, a, b, c, d) \
+  ((from) | (converts) << 4 | (to) << 5 | (uint64_t)(a) << 9 | (uint64_t)(b) << 21 | (uint64_t)(c) << 33 | (uint64_t)(d) << 45)
+
+typedef struct {
+  qk_kernel *loop;
+  uint8_t slots[1 + QK_FUSED_STEPS];  // of the load and of each step
+  uint8_t zero_point;                 // of a QUANTIZE
+} qk_fused;
 
 typedef struct {
   int length, streams;
   int lane_bytes;  // 4, unless every step runs in narrower lanes
+  qk_fused fused;
   qk_instruction code[6 * QK_MAX_POST_OPS + 32];
 } qk_program;
 
@@ -96,6 +112,8 @@ typedef struct {
 
 typedef struct qk_binary_kernels {
   qk_kernel *chain;   // runs a qk_program
+  qk_kernel *fused;   // runs one that has a loop of its own
+  qk_kernel *(*find_fused)(uint64_t key);  // NULL if there is none
   qk_kernel *lookup;  // maps the bytes of stream 1 through a table of 256
   qk_kernel *scan;    // updates a qk_scan from stream 0
   // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.

@@ -65,6 +65,10 @@
 
 #define QK_STEPS(X) QK_PUBLIC_STEPS(X) QK_INNER_STEPS(X)
 
+// The commonest float steps also read these types straight from an array.
+#define QK_WIDENING_TYPES(X, name) X(name, F16) X(name, BF16) X(name, S8) X(name, U8) X(name, S32)
+#define QK_WIDENING_STEPS(X) QK_WIDENING_TYPES(X, add) QK_WIDENING_TYPES(X, sub) QK_WIDENING_TYPES(X, mul)
+
 // Steps that also exist in 8- and 16-bit lanes, where adding and subtracting saturate.
 #define QK_NARROW_ARITHMETIC(X, type) X(add, type) X(sub, type) X(min, type) X(max, type)
 #define QK_NARROW_COMPARISONS(X, type) X(eq, type) X(ne, type) X(lt, type) X(le, type) X(gt, type) X(ge, type)

@@ -47,12 +47,8 @@ QK_INLINE vi32 v_round_saturated(vf32 v) {
 #define OWN_SCALE
 QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
 
-#define OWN_ALL_EQUAL
-QK_INLINE bool v_all_equal(const vf32 a[4], const vf32 b[4]) {
-  __mmask16 equal = 0xffff;
-  QK_UNROLL for (int i = 0; i < 4; i++) equal = _mm512_mask_cmp_ps_mask(equal, a[i], b[i], _CMP_EQ_OQ);
-  return _kortestc_mask16_u8(equal, equal);
-}
+#define OWN_ALL_HAVE
+QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return !_mm512_testn_epi32_mask((native)v, (native)v_int(bits)); }
 
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
   _mm_storeu_si128((void *)to, _mm512_castsi512_si128((native)v));

@@ -81,9 +81,7 @@ QK_INLINE vi32 round_to_bf16(vf32 v) {
 QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) { return v_pack_s16(round_to_bf16(a), round_to_bf16(b)); }
 #endif
 
-#ifndef OWN_ALL_EQUAL
-// Whether four vectors equal four others in every lane. NaN equals nothing.
-QK_INLINE bool v_all_equal(const vf32 a[4], const vf32 b[4]) {
-  return v_all((a[0] == b[0]) & (a[1] == b[1]) & (a[2] == b[2]) & (a[3] == b[3]));
-}
+#ifndef OWN_ALL_HAVE
+// Whether each lane has at least one of these bits.
+QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return v_all((v & bits) != 0); }
 #endif

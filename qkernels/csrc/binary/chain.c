@@ -114,9 +114,20 @@ static qk_step bound_step(qk_chain *chain, qk_step step, int slot) {
   return within(result, ANY_INT32) ? small : step;
 }
 
+static int widening_opcode(const qk_chain *chain, qk_step step, int slot) {
+  if (qk_chain_is_constant(chain, slot)) return 0;
+#define X(name, type) \
+  if (step == QK_STEP_##name && type_of(chain, slot) == QK_##type) return QK_OP_##name##_from_##type;
+  QK_WIDENING_STEPS(X)
+#undef X
+  return 0;
+}
+
 void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int third) {
   if (step == QK_STEP_round && !chain->is_float) return;
   if (!qk_steps[step].on_integers || (first != QK_NO_SLOT && qk_chain_is_float(chain, first))) make_float(chain);
+  const int widening = chain->is_float && first != QK_NO_SLOT ? widening_opcode(chain, step, first) : 0;
+  if (widening) return (void)emit(chain, widening, first);
   const int opcode = chain->is_float ? QK_OP_FLOAT + step : QK_OP_INTEGER + bound_step(chain, step, first);
   first = in_lanes(chain, first, chain->is_float, 0);
   second = in_lanes(chain, second, false, 1);
@@ -139,6 +150,7 @@ void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
   chain->is_float = qk_chain_is_float(chain, slot);
   chain->range = chain->ranges[slot];
   const bool may_overflow = !within(chain->range, (qk_range){INT16_MIN, UINT16_MAX});
+  if (scale != QK_NO_SLOT && !may_overflow) make_float(chain);  // the difference is then exact in floats too
   if (zero_point != QK_NO_SLOT) qk_chain_apply(chain, scale != QK_NO_SLOT && may_overflow ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
   if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_mul, scale);
 }
@@ -194,6 +206,6 @@ void qk_chain_store(qk_chain *chain, int scale, int zero_point) {
     if (type == QK_S4) qk_chain_apply(chain, QK_STEP_and, qk_chain_integer(chain, 15));
   }
   if (type == QK_BOOL || type == QK_S4 || type == QK_U4) type = QK_U8;
-  emit(chain, QK_OP_STORE + type, 0);
+  emit(chain, QK_OP_STORE + (type == QK_F32 ? QK_S32 : type), 0);
   chain->program.streams = chain->job.count;
 }

@@ -38,9 +38,8 @@ static void run_tile(const run *r, char *const *origin, ptrdiff_t begin, ptrdiff
   qk_stream streams[QK_MAX_STREAMS];
   for (int i = 0; i < plan->nest->count; i++) {
     const ptrdiff_t step = plan->access[i] == QK_STAGED ? qk_size(plan->job->operands[i].type) : plan->nest->strides[i];
-    streams[i] = (qk_stream){origin[i] + (plan->access[i] == QK_DENSE ? begin * step : 0), step, row_strides[i], plan->access[i] == QK_SPLAT, false};
+    streams[i] = (qk_stream){origin[i] + (plan->access[i] == QK_DENSE ? begin * step : 0), step, rows > 1 ? row_strides[i] : 0, plan->access[i] == QK_SPLAT, plan->past_cache && plan->access[i] == QK_DENSE};
   }
-  streams[0].past_cache = plan->past_cache;
   if (!plan->staged_count) return plan->job->kernel(plan->job->program, streams, rows, end - begin);
 
   const ptrdiff_t first = begin / plan->period, periods = qk_ceil_div(end, plan->period) - first;

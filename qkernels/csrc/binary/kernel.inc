@@ -1,206 +1,178 @@
-// The chain interpreter. The running value of a block stays in BLOCK registers, and one switch per step
-// is paid for the whole block. The including file has picked a vocabulary and defined BLOCK and KERNELS.
+// The chain interpreter. The running value of a block stays in BLOCK registers, so one jump per step is paid for the
+// whole block. Each handler jumps straight to the next, which predicts far better than a shared switch.
+// The including file has picked a vocabulary and defined BLOCK, KERNELS and FIND_FUSED.
 #include "qkernels/binary.h"
 #include "qkernels/simd/elements.h"
 #include "steps.inc"
 #include "functions.inc"
+#include "blocks.inc"
+#include "heavy.inc"
 #include "scans.inc"
 
 enum { SHORT_BLOCK = 4 };  // for the end of a row; a store packs up to four vectors
 
-#define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
+// Every handler: H(opcode, variant, name, what it does). The variants of an opcode are chosen once per call.
+enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT };
 
-// A heavy step's operand: vectors `stride` bytes apart.
+#define LOADS(opcode, name, type, to) \
+  H(opcode, PLAIN, name, EACH(i) to[i] = LANES_AT(i, type)) \
+  H(opcode, SPLAT, name, const vi32 splat = splat_lanes(at, type); EACH(i) to[i] = splat) \
+  H(opcode, CONVERTING, name, EACH(i) to[i] = (vi32)lanes_as_float(LANES_AT(i, type), type)) \
+  H(opcode, CONVERTING_SPLAT, name, const vi32 splat = (vi32)lanes_as_float(splat_lanes(at, type), type); EACH(i) to[i] = splat)
+#define TYPE_HANDLERS(type, ...) \
+  LOADS(QK_OP_LOAD + QK_##type, load_##type, QK_##type, value) \
+  LOADS(QK_OP_FETCH + QK_##type, fetch_##type, QK_##type, ((vi32 *)op->extra))
+
+#define WITH_0(opcode, name, type, size) H(opcode, PLAIN, name, EACH(i) value[i] = (vi32)name((type)value[i]))
+#define WITH_1(opcode, name, type, size) \
+  H(opcode, PLAIN, name, EACH(i) value[i] = (vi32)name((type)value[i], (type)v_load(at + i * VBYTES))) \
+  H(opcode, SPLAT, name, const type splat = (type)v_splat(at, size); EACH(i) value[i] = (vi32)name((type)value[i], splat))
+#define IF_LIGHT(opcode, name, operands, type) WITH_##operands(opcode, name, type, 4)
+#define IF_HEAVY(...)
+#define IF_NONE(...)
+#define STEP_HANDLERS(name, operands, integers, floats) \
+  IF_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i, operands, vi32) \
+  IF_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f, operands, vf32)
+#define NARROW_HANDLERS(name, type) WITH_1(QK_OP_##name##_##type, v_##name##_##type, vi32, qk_size(QK_##type))
+
+#define WIDENING(name, type, operand) EACH(i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(operand, QK_##type))
+#define WIDENING_HANDLERS(name, type) \
+  H(QK_OP_##name##_from_##type, PLAIN, name##_from_##type, WIDENING(name, type, LANES_AT(i, QK_##type))) \
+  H(QK_OP_##name##_from_##type, SPLAT, name##_from_##type, const vi32 splat = splat_lanes(at, QK_##type); WIDENING(name, type, splat))
+
+// A store ends the block, and so starts the next, if there is one.
+#define STORE(type, past_cache) \
+  store_block(at, value, vectors, QK_##type, past_cache); \
+  if ((col += block) <= last_col) op = first - 1
+#define STORE_HANDLERS(type) \
+  H(QK_OP_STORE + QK_##type, PLAIN, store_##type, STORE(type, false)) \
+  H(QK_OP_STORE + QK_##type, STREAMING, store_##type, STORE(type, true))
+
+enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
+
+#define HANDLERS \
+  QK_TYPES(TYPE_HANDLERS) \
+  QK_STEPS(STEP_HANDLERS) \
+  QK_NARROW_STEPS(NARROW_HANDLERS) \
+  QK_WIDENING_STEPS(WIDENING_HANDLERS) \
+  STORE_HANDLERS(F16) STORE_HANDLERS(BF16) STORE_HANDLERS(S8) STORE_HANDLERS(U8) \
+  STORE_HANDLERS(S16) STORE_HANDLERS(U16) STORE_HANDLERS(S32) \
+  H(QK_OP_LOAD_NARROW, PLAIN, narrow, EACH(i) value[i] = v_load(at + i * VBYTES)) \
+  H(QK_OP_LOAD_NARROW, SPLAT, narrow, const vi32 splat = v_splat(at, program->lane_bytes); EACH(i) value[i] = splat) \
+  H(QK_OP_KEEP, PLAIN, keep, EACH(i) v_store(at + i * VBYTES, value[i])) \
+  H(QK_OP_QUANTIZE, SPLAT, quantize, const quantizer q = prepare_quantizer((vf32)v_splat(at, 4), v_splat(op->extra, 4)); \
+    EACH(i) if (i % 4 == 0) quantize_four(value + i, &q)) \
+  H(QK_OP_QUANTIZE, PLAIN, quantize, const vi32 zero_point = v_splat(op->extra, 4); \
+    EACH(i) value[i] = quantize_exactly(value[i], (vf32)v_load(at + i * VBYTES), zero_point)) \
+  H(OP_HEAVY, PLAIN, heavy, EACH(i) spilled[i] = value[i]; run_heavy(op->extra, streams, at, spilled, vectors); \
+    EACH(i) value[i] = spilled[i]) \
+  H(OP_PAD, PLAIN, pad, v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
+  H(OP_PREFETCH, PLAIN, prefetch, for (ptrdiff_t i = 0; i < block * op->step; i += QK_LINE) __builtin_prefetch(at + i)) \
+  H(OP_LEAVE, PLAIN, leave, goto left)
+
+// An instruction, bound to its handler and its stream.
 typedef struct {
-  const char *data;
-  ptrdiff_t stride;
-} argument;
+  const void *handler;
+  char *data;
+  ptrdiff_t step, row_stride;
+  const void *extra;
+} bound;
 
-#define ARGUMENTS_0(type, get)
-#define ARGUMENTS_1(type, get) , (type)get(0)
-#define ARGUMENTS_2(type, get) ARGUMENTS_1(type, get), (type)get(1)
-#define ARGUMENTS_3(type, get) ARGUMENTS_2(type, get), (type)get(2)
-#define FROM_MEMORY(k) v_load(arguments[k].data + i * arguments[k].stride)
-#define FROM_SPLAT(k) splats[k]
+typedef const int32_t handler_table[OPCODES][VARIANTS][2];  // by block: whole, short
 
-// With only splats for operands, the compiler lifts the work on them out of the loop.
-#define DEFINE_HEAVY(name, operands, type) \
-  static void name##_block(vi32 *restrict value, int vectors, const argument *restrict arguments) { \
-    __attribute__((unused)) vi32 splats[3]; \
-    bool only_splats = true; \
-    for (int k = 0; k < operands; k++) { \
-      splats[k] = v_load(arguments[k].data); \
-      only_splats &= !arguments[k].stride; \
-    } \
-    if (only_splats) { \
-      for (int i = 0; i < vectors; i++) value[i] = (vi32)name((type)value[i] ARGUMENTS_##operands(type, FROM_SPLAT)); \
-    } else { \
-      for (int i = 0; i < vectors; i++) value[i] = (vi32)name((type)value[i] ARGUMENTS_##operands(type, FROM_MEMORY)); \
-    } \
+typedef enum { WHOLE, SHORT, PADDED } pass;
+
+// In a padded pass, arrays are read and written through `padded`.
+QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_stream *streams, const char *base,
+                    handler_table handlers, char *padded) {
+#define ADD(opcode, variant, data, step, row_stride, extra) *op++ = (bound){base + handlers[opcode][variant][pass != WHOLE], data, step, row_stride, extra}
+  for (const qk_instruction *at = program->code; at < program->code + program->length; at++) {
+    qk_stream s = streams[at->slot];
+    const bool stores = at == program->code + program->length - 1, reads = at->slot != QK_NO_SLOT && s.step;
+    if (pass == WHOLE && reads && s.past_cache) ADD(OP_PREFETCH, PLAIN, s.data + PREFETCH_AHEAD, s.step, s.row_stride, NULL);
+    if (pass == PADDED && reads) ADD(OP_PAD, PLAIN, s.data, s.step, s.row_stride, NULL);
+    if (pass == PADDED && (reads || stores)) s = (qk_stream){.data = padded};
+    int variant = (at->slot != QK_NO_SLOT && s.splat) + CONVERTING * at->to_float;
+    if (stores) variant = pass == WHOLE && s.past_cache && ((uintptr_t)s.data | (uintptr_t)s.row_stride) % QK_LINE == 0 ? STREAMING : PLAIN;
+    if (at->opcode < QK_OP_LOAD && heavy_steps[at->opcode])
+      ADD(OP_HEAVY, PLAIN, s.data, s.step, s.row_stride, at);
+    else
+      ADD(at->opcode, variant, s.data, s.step, s.row_stride, streams[at->extra[0]].data);
   }
-#define DEFINE_LIGHT(name, operands, type)
-#define DEFINE_NONE(name, operands, type)
-#define X(name, operands, integers, floats) DEFINE_##integers(name##_i, operands, vi32) DEFINE_##floats(name##_f, operands, vf32)
-QK_STEPS(X)
-#undef X
-
-#define ROW_HEAVY(opcode, name) [opcode] = name##_block,
-#define ROW_LIGHT(opcode, name)
-#define ROW_NONE(opcode, name)
-#define X(name, operands, integers, floats) \
-  ROW_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i) ROW_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f)
-static void (*const heavy_steps[QK_OP_LOAD])(vi32 *, int, const argument *) = {QK_STEPS(X)};
-#undef X
-
-__attribute__((noinline)) static void run_heavy(const qk_instruction *instruction, const qk_stream *streams,
-                                                const char *first, vi32 *value, int vectors) {
-  const int slots[3] = {instruction->slot, instruction->extra[0], instruction->extra[1]};
-  vi32 splats[3];
-  argument arguments[3];
-  for (int k = 0; k < 3 && slots[k] != QK_NO_SLOT; k++) {
-    arguments[k] = (argument){k ? streams[slots[k]].data : first, VBYTES};
-    if (!streams[slots[k]].splat) continue;
-    splats[k] = v_splat(arguments[k].data, 4);
-    arguments[k] = (argument){(const char *)&splats[k], 0};
-  }
-  heavy_steps[instruction->opcode](value, vectors, arguments);
+  ADD(OP_LEAVE, PLAIN, padded, 0, 0, NULL);
+#undef ADD
 }
 
-QK_INLINE void load_block(vi32 *to, int vectors, const char *from, qk_type type, bool splat, bool to_float) {
-  to_float &= !qk_is_float(type);
-  if (splat) {
-    const vi32 lanes = splat_lanes(from, type), converted = to_float ? (vi32)v_to_float(lanes) : lanes;
-    EACH(i) to[i] = converted;
-  } else if (to_float) {
-    EACH(i) to[i] = (vi32)v_to_float(load_lanes(from + i * LANES * qk_size(type), type));
-  } else {
-    EACH(i) to[i] = load_lanes(from + i * LANES * qk_size(type), type);
-  }
-}
-
-QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type type, bool past_cache) {
-  const int per_store = 4 / qk_size(type);
-  vectors /= per_store;
-  if (past_cache) {
-    EACH(i) v_stream(to + i * VBYTES, pack_lanes(value + i * per_store, type));
-  } else {
-    EACH(i) v_store(to + i * VBYTES, pack_lanes(value + i * per_store, type));
-  }
-}
-
-// round(value / scale) + zero_point. Factors just above and below the reciprocal enclose the true quotient,
-// so where both products round alike that is the answer. Only near a tie, or for NaN or a huge value, do we divide.
-QK_INLINE void quantize_block(vi32 *value, int vectors, float scale, vi32 zero_point) {
-  const float magnitude = __builtin_fabsf(scale);
-  const float reciprocal = magnitude > 0x1p-100f && magnitude < 0x1p100f ? 1 / scale : __builtin_nanf("");
-  const vf32 under = v_float(reciprocal * (1 - 0x1p-21f)), over = v_float(reciprocal * (1 + 0x1p-21f));
-  QK_UNROLL for (int start = 0; start < vectors; start += 4) {
-    vi32 *four = value + start;
-    vf32 low[4], high[4];
-    QK_UNROLL for (int i = 0; i < 4; i++) {
-      low[i] = v_fma((vf32)four[i], under, v_float(ROUNDER));
-      high[i] = v_fma((vf32)four[i], over, v_float(ROUNDER));
-    }
-    if (__builtin_expect(v_all_equal(low, high), 1)) {
-      QK_UNROLL for (int i = 0; i < 4; i++) four[i] = sub_small_i((vi32)low[i], ROUNDER_BITS - zero_point);
-    } else {
-      QK_UNROLL for (int i = 0; i < 4; i++) four[i] = add_small_i(v_round_small((vf32)four[i] / scale), zero_point);
-    }
-  }
-}
-
-#define APPLY_0(name, type, size) EACH(i) value[i] = (vi32)name((type)value[i]);
-#define APPLY_1(name, type, size) \
-  if (stream->splat) { \
-    const type operand = (type)v_splat(at, size); \
-    EACH(i) value[i] = (vi32)name((type)value[i], operand); \
-  } else { \
-    EACH(i) value[i] = (vi32)name((type)value[i], (type)v_load(at + i * VBYTES)); \
-  }
-#define CASE_LIGHT(opcode, name, operands, type) \
-  case opcode: APPLY_##operands(name, type, 4) break;
-#define CASE_HEAVY(opcode, name, operands, type)
-#define CASE_NONE(opcode, name, operands, type)
-#define STEP_CASES(name, operands, integers, floats) \
-  CASE_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i, operands, vi32) \
-  CASE_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f, operands, vf32)
-#define NARROW_CASE(name, type) \
-  case QK_OP_##name##_##type: APPLY_1(v_##name##_##type, vi32, qk_size(QK_##type)) break;
-#define LOAD_CASES(type, ...) \
-  case QK_OP_LOAD + QK_##type: load_block(value, vectors, at, QK_##type, stream->splat, instruction->to_float); break; \
-  case QK_OP_FETCH + QK_##type: \
-    load_block((vi32 *)streams[instruction->extra[0]].data, vectors, at, QK_##type, stream->splat, instruction->to_float); \
-    break;
-#define STORE_CASE(type) \
-  case QK_OP_STORE + QK_##type: store_block(at, value, vectors, QK_##type, past_cache); break;
-
-// Runs the program on `count` elements from `col`. Unless `whole`, they may be fewer than the vectors hold.
-QK_INLINE void run_block(const qk_program *program, const qk_stream *streams, ptrdiff_t col, ptrdiff_t count,
-                         const int vectors, const bool whole, bool past_cache) {
-  vi32 value[BLOCK], spilled[BLOCK], padded[2 * SHORT_BLOCK];
-  EACH(i) value[i] = v_int(0);
-  const bool ragged = !whole && count * program->lane_bytes < vectors * VBYTES;
-  const qk_instruction *instruction = program->code, *last = program->code + program->length - 1;
-  for (; instruction < last; instruction++) {
-    const qk_stream *stream = &streams[instruction->slot];
-    char *at = stream->data + col * stream->step;
-    if (ragged && stream->step && instruction->slot != QK_NO_SLOT) {
-      v_pad(padded, stream->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, count * stream->step);
-      at = (char *)padded;
-    }
-    switch (instruction->opcode) {
-      QK_TYPES(LOAD_CASES)
-      QK_STEPS(STEP_CASES)
-      QK_NARROW_STEPS(NARROW_CASE)
-      case QK_OP_LOAD_NARROW:
-        if (stream->splat) {
-          const vi32 operand = v_splat(at, program->lane_bytes);
-          EACH(i) value[i] = operand;
-        } else {
-          EACH(i) value[i] = v_load(at + i * VBYTES);
-        }
-        break;
-      case QK_OP_KEEP: EACH(i) v_store(at + i * VBYTES, value[i]); break;
-      case QK_OP_QUANTIZE:
-        if (stream->splat) {
-          quantize_block(value, vectors, ((vf32)v_splat(at, 4))[0], v_splat(streams[instruction->extra[0]].data, 4));
-        } else {
-          const vi32 zero_point = v_splat(streams[instruction->extra[0]].data, 4);
-          EACH(i) value[i] = add_small_i(v_round_small((vf32)value[i] / (vf32)v_load(at + i * VBYTES)), zero_point);
-        }
-        break;
-      default:
-        EACH(i) spilled[i] = value[i];
-        run_heavy(instruction, streams, at, spilled, vectors);
-        EACH(i) value[i] = spilled[i];
-    }
-  }
-  char *result = streams[0].data + col * streams[0].step, *at = ragged ? (char *)padded : result;
-  switch (last->opcode) {
-    STORE_CASE(F16) STORE_CASE(BF16) STORE_CASE(S8) STORE_CASE(U8) STORE_CASE(S16) STORE_CASE(U16)
-    default: store_block(at, value, vectors, QK_S32, past_cache);
-  }
-  if (ragged) v_copy(result, at, count * streams[0].step);
-}
-
-__attribute__((noinline)) static ptrdiff_t run_whole_blocks(const qk_program *program, const qk_stream *streams,
-                                                            ptrdiff_t cols, ptrdiff_t block) {
-  const bool past_cache = streams[0].past_cache && (uintptr_t)streams[0].data % QK_LINE == 0;
-  ptrdiff_t col = 0;
-  for (; col + block <= cols; col += block) run_block(program, streams, col, block, BLOCK, true, past_cache);
-  return col;
+static bool is_in_place(const qk_program *program, const qk_stream *streams) {
+  for (int i = 1; i < program->streams; i++)
+    if (streams[i].data == streams[0].data) return true;
+  return false;
 }
 
 static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+#define H(opcode, variant, name, ...) [opcode][variant] = {&&name##_##variant - &&left, &&name##_##variant##_short - &&left},
+  static handler_table handlers = {HANDLERS};
+#undef H
   const qk_program *program = code;
-  const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2;
-  vi32 temporaries[QK_SLOTS - QK_TEMPORARY][BLOCK];
+  vi32 value[BLOCK], spilled[BLOCK], padded[2 * SHORT_BLOCK], temporaries[QK_SLOTS - QK_TEMPORARY][BLOCK];
+  QK_UNROLL for (int i = 0; i < BLOCK; i++) value[i] = v_int(0);
   for (int i = QK_TEMPORARY; i < QK_SLOTS; i++) streams[i] = (qk_stream){.data = (char *)temporaries[i - QK_TEMPORARY]};
-  for (;; qk_next_row(streams, program->streams)) {
-    ptrdiff_t col = cols >= BLOCK * lanes ? run_whole_blocks(program, streams, cols, BLOCK * lanes) : 0;
-    for (; col < cols; col += SHORT_BLOCK * lanes) run_block(program, streams, col, cols - col, SHORT_BLOCK, false, false);
-    if (!--rows) return;
+
+  // A row is whole blocks, then short ones. The last of those overlaps the one before if it can, and is else padded.
+  const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2, whole = BLOCK * lanes, small = SHORT_BLOCK * lanes;
+  const ptrdiff_t ragged = cols & (small - 1);
+  const bool pads = ragged && (cols < small || is_in_place(program, streams));
+  bound ops[2][2 * program->length + 1], padded_ops[pads ? 2 * program->length + 1 : 1];
+  if (cols >= whole) bind(ops[WHOLE], WHOLE, program, streams, &&left, handlers, (char *)padded);
+  if (cols >= small && cols & (whole - 1)) bind(ops[SHORT], SHORT, program, streams, &&left, handlers, (char *)padded);
+  if (pads) bind(padded_ops, PADDED, program, streams, &&left, handlers, (char *)padded);
+
+  const bound *op, *first = NULL;
+  ptrdiff_t row = 0, col = 0, block, last_col;
+  char *at;
+#define JUMP \
+  at = op->data + row * op->row_stride + col * op->step; \
+  goto * op->handler;
+left:
+  if (first == padded_ops) v_copy(streams[0].data + row * streams[0].row_stride + (cols - ragged) * streams[0].step, (char *)padded, ragged * streams[0].step);
+  if (col >= cols) {
+    if (++row == rows) return;
+    col = 0;
   }
+  block = cols - col >= whole ? whole : small;
+  last_col = cols - block;
+  op = first = block == whole ? ops[WHOLE] : col > last_col && pads ? padded_ops : ops[SHORT];
+  if (!pads) col = QK_MIN(col, last_col);
+  JUMP
+#define H(opcode, variant, name, ...) \
+  name##_##variant : { \
+    enum { vectors = BLOCK }; \
+    __VA_ARGS__; \
+    op++; \
+    JUMP \
+  } \
+  name##_##variant##_short : { \
+    enum { vectors = SHORT_BLOCK }; \
+    __VA_ARGS__; \
+    op++; \
+    JUMP \
+  }
+  HANDLERS
+#undef H
+}
+
+// A fused loop needs a block's worth of elements, and ends on a block that overlaps the one before.
+// Where that cannot be, the interpreter does the ends of the rows.
+static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  const qk_program *program = code;
+  const ptrdiff_t block = 4 * VBYTES >> program->lane_bytes / 2, ragged = cols & (block - 1);
+  const ptrdiff_t rest = ragged && (cols < block || is_in_place(program, streams)) ? ragged : 0;
+  if (rest) {
+    qk_stream ends[QK_SLOTS];
+    for (int i = 0; i < program->streams; i++) ends[i] = streams[i], ends[i].data += (cols - rest) * streams[i].step;
+    run_chain(program, ends, rows, rest);
+  }
+  if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }
 
 static void run_lookup(const void *table, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
@@ -217,4 +189,5 @@ static void run_lookup(const void *table, qk_stream *streams, ptrdiff_t rows, pt
   }
 }
 
-const qk_binary_kernels KERNELS = {run_chain, run_lookup, run_scan, run_extremes};
+qk_kernel *FIND_FUSED(uint64_t key);
+const qk_binary_kernels KERNELS = {run_chain, run_fused, FIND_FUSED, run_lookup, run_scan, run_extremes};

@@ -8,8 +8,9 @@ enum {
   MOST_STAGING_BYTES = 256 << 10,
   TRANSPOSED_BYTES = 128,   // of each row of a transposed operand, per tile
   UNSTAGED_TILE = 16 << 10, // elements
-  CACHE_BYTES = 24 << 20,   // a job that moves more pushes its own result out of a last-level cache
 };
+#include <stdlib.h>
+static long CACHE_BYTES; __attribute__((constructor)) static void tmp(void){ CACHE_BYTES = getenv("CB")?atol(getenv("CB"))<<20:24<<20; }
 
 static ptrdiff_t stride(const qk_plan *plan, int dim, int operand) { return qk_nest_strides(plan->nest, dim)[operand]; }
 static int size(const qk_plan *plan, int operand) { return qk_size(plan->job->operands[operand].type); }

@@ -56,6 +56,41 @@ static bool narrow(qk_chain *chain) {
   return true;
 }
 
+static int without_widening(int opcode) {
+#define X(name, type) \
+  if (opcode == QK_OP_##name##_from_##type) return QK_OP_FLOAT + QK_STEP_##name;
+  QK_WIDENING_STEPS(X)
+#undef X
+  return opcode;
+}
+
+static bool fuse(qk_chain *chain, const qk_backend *backend) {
+  qk_fused *fused = &chain->program.fused;
+  const qk_array *operands = chain->job.operands;
+  const qk_instruction *code = chain->program.code, *last = code + chain->program.length - 1;
+  const bool narrow = code->opcode == QK_OP_LOAD_NARROW;
+  bool converts = code->to_float;
+  int opcodes[1 + QK_FUSED_STEPS], count = 0;
+  for (; code < last; code++, count++) {
+    if (count > QK_FUSED_STEPS || code->slot >= QK_TEMPORARY) return false;
+    fused->slots[count] = code->slot;
+    if (code->opcode >= QK_OP_FETCH && code->opcode < QK_OP_STORE) code++;
+    if (code->opcode == QK_OP_QUANTIZE) fused->zero_point = code->extra[0];
+    opcodes[count] = without_widening(code->opcode);
+  }
+  // Loops are listed with the float32 operand second.
+  const bool commutes = count > 1 && (opcodes[1] == QK_OP_FLOAT + QK_STEP_add || opcodes[1] == QK_OP_FLOAT + QK_STEP_mul);
+  if (commutes && operands[fused->slots[0]].type == QK_F32) {
+    const uint8_t other = fused->slots[1];
+    if (operands[other].type != QK_F32) fused->slots[1] = fused->slots[0], fused->slots[0] = other;
+    converts = !qk_is_float(operands[other].type);
+  }
+  uint64_t steps[1 + QK_FUSED_STEPS] = {0};
+  for (int i = 1; i < count; i++) steps[i] = QK_STEP_KEY(opcodes[i], narrow || !fused->slots[i] ? QK_NO_TYPE : operands[fused->slots[i]].type);
+  const int from = narrow ? QK_NO_TYPE : (int)operands[fused->slots[0]].type, to = narrow ? chain->program.lane_bytes : last->opcode - QK_OP_STORE;
+  return (fused->loop = backend->binary->find_fused(QK_FUSED_KEY(from, converts, to, steps[1], steps[2], steps[3], steps[4])));
+}
+
 static float nanoseconds_per_element(const qk_chain *chain) {
   float cost = 0;
   for (int slot = 0; slot < chain->job.count; slot++)
@@ -101,5 +136,9 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   if (elements < 256) return "chain";
   const bool narrowed = narrow(chain);
   if (elements >= 2048) job->nanoseconds = nanoseconds_per_element(chain);
+  if (fuse(chain, backend)) {
+    job->kernel = backend->binary->fused;
+    return narrowed ? "fused_narrow" : "fused";
+  }
   return narrowed ? "chain_narrow" : tabulate(chain, backend) ? "lookup" : "chain";
 }

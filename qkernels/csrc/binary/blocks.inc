@@ -1,0 +1,45 @@
+// What the interpreter and the fused loops both do to several vectors at once.
+
+enum { PREFETCH_AHEAD = 2048 };  // bytes
+
+#define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
+#define LANES_AT(i, type) load_lanes(at + (i) * LANES * qk_size(type), type)
+
+QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type type, bool past_cache) {
+  const int per_store = 4 / qk_size(type);
+  vectors /= per_store;
+  EACH(i) {
+    const vi32 packed = pack_lanes(value + i * per_store, type);
+    past_cache ? v_stream(to + i * VBYTES, packed) : v_store(to + i * VBYTES, packed);
+  }
+}
+
+// Quantizing to 8 bits without dividing. A product with the reciprocal gives value / scale + zero_point + 1/2 in fixed
+// point with 16 fraction bits, off by under 3 units wherever the result does not saturate. So its whole part is the
+// answer, unless the fraction is within 4 units of zero. Only then, near a tie, do we divide. NaN comes that way too.
+typedef struct {
+  vf32 scale, factor, addend;
+  vi32 zero_point;
+} quantizer;
+
+QK_INLINE quantizer prepare_quantizer(vf32 scale, vi32 zero_point) {
+  // Outside this range the factor would be infinite or subnormal; NaN sends everything to the division.
+  const float magnitude = __builtin_fabsf(scale[0]);
+  const float factor = magnitude > 0x1p-100f && magnitude < 0x1p100f ? 0x1p16f / scale[0] : __builtin_nanf("");
+  return (quantizer){scale, v_float(factor), v_to_float(zero_point * 0x10000 + 0x8004), zero_point};
+}
+
+QK_INLINE vi32 quantize_exactly(vi32 value, vf32 scale, vi32 zero_point) {
+  return add_small_i(v_round_small((vf32)value / scale), zero_point);
+}
+
+QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
+  vi32 fixed[4];
+  QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = v_round(v_fma((vf32)value[i], q->factor, q->addend));
+  const vi32 least = v_min_U16(v_min_U16(fixed[0], fixed[1]), v_min_U16(fixed[2], fixed[3]));
+  if (__builtin_expect(v_all_have(least, 0xfff8), 1)) {
+    QK_UNROLL for (int i = 0; i < 4; i++) value[i] = fixed[i] >> 16;
+  } else {
+    QK_UNROLL for (int i = 0; i < 4; i++) value[i] = quantize_exactly(value[i], q->scale, q->zero_point);
+  }
+}
