@@ -38,10 +38,15 @@ PLATFORM = sysconfig.get_platform()
 MACHINE = (os.environ.get("ARCHFLAGS") or PLATFORM).split("-")[-1].split()[-1]
 ISAS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(MACHINE, {})
 
+HEADER = "#include <immintrin.h>" if ISAS is X86 else "#include <arm_neon.h>"
+
 # These follow the user's CFLAGS, because exact results depend on them. Link-time optimization would move
 # one file's instructions into another.
 FLAGS = "-O3 -ffp-contract=off -fno-fast-math -fno-math-errno -fno-strict-aliasing -fwrapv -fno-lto -std=gnu11".split()
-FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden"]
+FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden", "-fno-plt"]
+
+# With these passes, GCC spills the registers that the matmul kernels have counted on.
+GCC_TUNING = ["-fno-tree-pre", "-fno-code-hoisting", "-fno-tree-scev-cprop", "-fno-tree-loop-im", "-fno-unswitch-loops", "-fno-schedule-insns"]
 
 SOURCES = sorted(Path("qkernels/csrc").glob("*/*.c"))
 HEADERS = [str(path) for pattern in ("include/**/*.h", "qkernels/csrc/*/*.h", "qkernels/csrc/*/*.inc") for path in Path().glob(pattern)]
@@ -57,28 +62,29 @@ class BuildExtensions(build_ext):
     def flags(self, *more: str) -> list[str]:
         return [f"/clang:{flag}" if self.compiler.compiler_type == "msvc" else flag for flag in (*FLAGS, *more)]
 
-    def can_compile(self, isa: Isa) -> bool:
-        header = "immintrin.h" if ISAS is X86 else "arm_neon.h"
+    def compiles(self, code: str, *flags: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
             source = Path(folder, "probe.c")
-            source.write_text(f"#include <{header}>\nvoid probe(char *p) {{ {isa.probe}; }}\n")
+            source.write_text(code)
             try:
-                self.compiler.compile([str(source)], folder, extra_postargs=self.flags(*isa.flags.split()))
+                self.compiler.compile([str(source)], folder, extra_postargs=self.flags(*flags))
             except CompileError:
                 return False
         return True
 
     def build_library(self) -> str:
-        built = [name for name, isa in ISAS.items() if self.can_compile(isa)]
+        built = [name for name, isa in ISAS.items() if self.compiles(f"{HEADER}\nvoid probe(char *p) {{ {isa.probe}; }}", *isa.flags.split())]
         if missing := [name for name in ISAS if name not in built]:
             if os.environ.get("QKERNELS_RELEASE") == "1":
                 raise CompileError(f"a release needs every back end, but the compiler cannot build {missing}")
             self.warn(f"the compiler cannot build the back ends {missing}")
-        defines = [f"-DQK_BUILT_{name}" for name in built]
+        common = [f"-DQK_BUILT_{name}" for name in built]
+        tuning = GCC_TUNING if self.compiles("", "-Werror", *GCC_TUNING) else []
 
         def compile_one(source: Path) -> str:
             isa_flags = ISAS[isa_of(source)].flags.split() if isa_of(source) else []
-            flags = self.flags("-Iinclude", "-Wno-parentheses", *defines, *isa_flags)
+            isa_flags += tuning if source.stem.endswith("_matmul") else []
+            flags = self.flags("-Iinclude", "-Wno-parentheses", *common, *isa_flags)
             return str(self.compiler.compile([str(source)], self.build_temp, extra_postargs=flags)[0])
 
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -96,7 +102,7 @@ class BuildExtensions(build_ext):
         library = self.build_library()
         for extension in self.extensions:
             extension.extra_objects.append(library)
-            extension.extra_compile_args += self.flags("-O2")
+            extension.extra_compile_args += self.flags("-O2", "-fno-builtin-memset")  # `rep stos` is slow for small objects
         self.parallel = True
         super().build_extensions()
 

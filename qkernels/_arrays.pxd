@@ -1,13 +1,13 @@
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
-from qkernels._c cimport qk_array, qk_range, qk_runtime, qk_type
+from qkernels._c cimport QK_NO_TYPE, qk_array, qk_range, qk_runtime, qk_type
 
 
 cdef str type_name(qk_type element)
 cdef cnp.dtype type_dtype(qk_type element)
-cdef qk_type element_type(cnp.dtype dtype, str name) except *
-cdef qk_type result_type(cnp.dtype dtype, str name) except *
+cdef qk_type element_type(cnp.dtype dtype, str name) except QK_NO_TYPE
+cdef qk_type result_type(cnp.dtype dtype, str name) except QK_NO_TYPE
 cdef cnp.dtype as_dtype(spelling, str name)
 cdef cnp.ndarray as_array(x, str name)
 cdef Py_ssize_t as_index(x, str name, low, high) except? -1

@@ -48,7 +48,7 @@ cdef cnp.dtype type_dtype(qk_type element):
     return dtypes[element]
 
 
-cdef qk_type find_type(cnp.dtype dtype) except *:
+cdef qk_type find_type(cnp.dtype dtype) except? QK_NO_TYPE:
     if dtype.type_num == cnp.NPY_VOID:
         return QK_BF16 if dtype == BFLOAT16_BITS else QK_S4 if dtype is INT4_BITS else QK_NO_TYPE
     if 0 <= dtype.type_num < 32:
@@ -59,14 +59,14 @@ cdef qk_type find_type(cnp.dtype dtype) except *:
     return found
 
 
-cdef qk_type element_type(cnp.dtype dtype, str name) except *:
+cdef qk_type element_type(cnp.dtype dtype, str name) except QK_NO_TYPE:
     cdef qk_type element = find_type(dtype)
     if element == QK_NO_TYPE:
         raise TypeError(f"{name} has dtype {dtype}; it must be float64, a wider integer, {RESULT_NAMES}")
     return element
 
 
-cdef qk_type result_type(cnp.dtype dtype, str name) except *:
+cdef qk_type result_type(cnp.dtype dtype, str name) except QK_NO_TYPE:
     cdef qk_type element = find_type(dtype)
     if element == QK_NO_TYPE or qk_size(element) == 8 or (element == QK_S32 and dtype.kind == b"u"):
         raise TypeError(f"{name} asks for a result of {dtype}; a result must be {RESULT_NAMES}")

@@ -28,7 +28,7 @@ cdef extern from "qkernels/float_mode.h" nogil:
 
 cdef extern from "qkernels/job.h" nogil:
     enum:
-        QK_MAX_OPERANDS
+        QK_MAX_OPERANDS, QK_MAX_STREAMS
     ctypedef struct qk_job:
         void *kernel
         const void *program
@@ -38,6 +38,11 @@ cdef extern from "qkernels/job.h" nogil:
         int group_back, ndim, count
         ptrdiff_t shape[QK_MAX_RANK]
         qk_array operands[QK_MAX_OPERANDS]
+    ctypedef struct qk_stream:
+        char *data
+        ptrdiff_t step, row_stride
+        bint splat, past_cache
+    ctypedef void qk_kernel(const void *program, qk_stream *, ptrdiff_t rows, ptrdiff_t cols) noexcept
     void qk_job_init(qk_job *)
     ptrdiff_t qk_job_size(const qk_job *)
     int qk_run(const qk_runtime *, const qk_job *)

@@ -1,5 +1,6 @@
 cimport cython
 cimport numpy as cnp
+from cpython.ref cimport PyObject
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport uint64_t
 
@@ -8,11 +9,13 @@ from qkernels._c cimport QK_MAX_OPERANDS, QK_MAX_RANK, qk_array, qk_chain, qk_jo
 
 cdef enum:
     INLINE_DIMS = 128
+    MOST_KEPT = 5 * QK_MAX_OPERANDS  # an array, its conversion, the dims of both, and a copy
 
 # The bulky part of a call. It lives on the caller's stack, where it need not be cleared.
 cdef struct Frame:
     qk_chain chain
     ptrdiff_t dims[INLINE_DIMS]
+    PyObject *kept[MOST_KEPT]  # what the chain points into
     ptrdiff_t main_shape[QK_MAX_RANK]
     qk_type declared[QK_MAX_OPERANDS]  # the type that the caller gave, or QK_NO_TYPE for a Python scalar
     void *names[QK_MAX_OPERANDS]  # of parameters
@@ -26,18 +29,19 @@ cdef class Call:
     cdef qk_runtime runtime
     cdef uint64_t callers_mode
     cdef str op
-    cdef list kept  # what the chain points into
+    cdef int kept_count
     cdef int used_dims, main_ndim, axis
     cdef unsigned types_seen  # a bit per qk_type of the array operands
     cdef bint widened, compared, has_groups
     cdef qk_range last_range  # of the last parameter
     cdef uint64_t parameters[2]  # a bit per slot
     cdef object result, scalar  # `scalar` is a new 0-d result, which is returned as NumPy would
-    cdef tuple listeners
+    cdef bint tracing
     cdef list traced, reasons
     cdef Py_ssize_t copied_bytes
     cdef double started
 
+    cdef void keep(self, value) noexcept
     cdef ptrdiff_t *reserve(self, int count) except NULL
     cdef int add_array(self, cnp.ndarray array, str name) except -1
     cdef int prefer_lanes(self, int slot, bint as_float) except -1

@@ -6,6 +6,7 @@ The caller's float mode returns when the Call is dropped, which happens as that 
 
 cimport cython
 from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.ref cimport Py_XDECREF, Py_XINCREF
 from libc.stdint cimport INT32_MAX, INT32_MIN
 from libc.string cimport memmove
 
@@ -14,7 +15,7 @@ from qkernels._arrays cimport (as_array, as_index, as_tuple, check_not_self_over
 from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, qk_chain_finish, qk_chain_load, qk_chain_store, QK_S32, QK_S64, qk_chain_array, qk_chain_init, qk_chain_integer,
                           qk_chain_is_constant, qk_chain_real, qk_enter_default_mode, qk_is_float, qk_job_size,
                           qk_restore_mode, qk_run)
-from qkernels._runtime cimport current_listeners, current_runtime, report
+from qkernels._runtime cimport is_tracing, read_runtime, report
 
 import sys
 from time import perf_counter
@@ -29,10 +30,9 @@ cdef Call begin(Frame *frame, str op):
     cdef Call call = Call.__new__(Call)
     call.callers_mode = qk_enter_default_mode()
     call.frame, call.chain, call.op, call.axis = frame, &frame.chain, op, -1
-    call.runtime = current_runtime()
-    call.kept = []
-    call.listeners = <tuple>current_listeners()
-    if call.listeners:
+    read_runtime(&call.runtime)
+    call.tracing = is_tracing()
+    if call.tracing:
         call.traced, call.reasons, call.started = [], [], perf_counter()
     qk_chain_init(call.chain)
     return call
@@ -45,20 +45,28 @@ cdef class Call:
     def __dealloc__(self):
         if self.frame:
             qk_restore_mode(self.callers_mode)
+        while self.kept_count:
+            self.kept_count -= 1
+            Py_XDECREF(self.frame.kept[self.kept_count])
+
+    cdef void keep(self, value) noexcept:
+        Py_XINCREF(<PyObject *>value)
+        self.frame.kept[self.kept_count] = <PyObject *>value
+        self.kept_count += 1
 
     cdef ptrdiff_t *reserve(self, int count) except NULL:
         if self.used_dims + count <= INLINE_DIMS:
             self.used_dims += count
             return self.frame.dims + self.used_dims - count
         cdef bytearray block = bytearray(count * sizeof(ptrdiff_t))
-        self.kept.append(block)
+        self.keep(block)
         return <ptrdiff_t *><char *>block
 
     cdef int add_array(self, cnp.ndarray array, str name) except -1:
-        cdef qk_array described
-        describe(array, name, &described, self.reserve(2 * array.ndim))
-        self.kept.append(array)
-        cdef int slot = qk_chain_array(self.chain, &described)
+        cdef qk_array *described = &self.chain.job.operands[self.chain.job.count]
+        describe(array, name, described, self.reserve(2 * array.ndim))
+        self.keep(array)
+        cdef int slot = qk_chain_array(self.chain, described)
         self.frame.declared[slot] = described.type
         return slot
 
@@ -90,7 +98,7 @@ cdef class Call:
         if elements < 8192 or size > min(elements // 16, MOST_CONVERTED):
             return 0
         cdef cnp.ndarray lanes = new_array(type_dtype(wanted), array.ndim, array.shape, array)
-        self.kept.append(lanes)
+        self.keep(lanes)
         cast_into(&self.runtime, array, lanes, self.reserve(2 * array.ndim))
         return 0
 
@@ -117,7 +125,7 @@ cdef class Call:
         if type(x) is float or type(x) is int or type(x) is bool:
             slot = qk_chain_real(self.chain, <double>x) if type(x) is float else add_integer(self.chain, x, name)
             self.frame.declared[slot] = QK_NO_TYPE
-            if self.listeners:
+            if self.tracing:
                 self.traced.append((type(x).__name__, ()))
             return slot
         cdef cnp.ndarray array = as_array(x, name)
@@ -130,7 +138,7 @@ cdef class Call:
                 raise overflow(name, array.min() if values.low < INT32_MIN else array.max())
         if promotes:
             self.types_seen |= 1 << declared
-        if self.listeners:
+        if self.tracing:
             self.traced.append((type_name(declared), as_tuple(<ptrdiff_t *>array.shape, array.ndim)))
         return slot
 
@@ -172,8 +180,8 @@ cdef class Call:
                 raise ValueError("out is read-only; it must be writable")
             check_not_self_overlapping(array)
         describe(array, "out", &job.operands[0], self.reserve(2 * job.ndim))
-        self.kept.append(array)
-        if self.listeners:
+        self.keep(array)
+        if self.tracing:
             self.traced.append((type_name(job.operands[0].type), as_tuple(job.shape, job.ndim)))
         if out is None:
             self.result = array if job.ndim else None
@@ -188,12 +196,12 @@ cdef class Call:
         if not array.data or not may_share_memory(array, &self.chain.job.operands[0]) or not qk_job_size(&self.chain.job):
             return 0
         copy = redirect_to_copy(array)
-        self.kept.append(copy)
+        self.keep(copy)
         return self.note("an input overlaps out, so it was copied", copy.nbytes)
 
     cdef int note(self, str reason, Py_ssize_t copied_bytes) except -1:
         self.copied_bytes += copied_bytes
-        if self.listeners and reason not in self.reasons:
+        if self.tracing and reason not in self.reasons:
             self.reasons.append(reason)
         return 0
 
@@ -203,9 +211,9 @@ cdef class Call:
     cdef object finish(self, const char *kernel, int threads):
         if not threads:
             raise MemoryError("qkernels could not allocate its scratch memory")
-        if self.listeners:
+        if self.tracing:
             dtypes, shapes = zip(*self.traced)
-            report(self.listeners, (self.op, self.runtime.backend.name.decode(), kernel.decode(), dtypes, shapes, threads,
+            report((self.op, self.runtime.backend.name.decode(), kernel.decode(), dtypes, shapes, threads,
                                     self.copied_bytes, perf_counter() - self.started, "; ".join(self.reasons)))
         return self.result if self.scalar is None else self.scalar[()]
 

@@ -11,7 +11,7 @@ cdef struct Store:
 
 cdef qk_type tensor_type(Call call, int slot) noexcept
 cdef int load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except -1
-cdef qk_step binary_step(op) except *
+cdef int binary_step(op) except -1
 cdef int apply(Call call, qk_step step, int slot) except -1
 cdef int rescale(Call call, int multiplier, int shift, int zero_point, rounding) except -1
 cdef (int, int) fixed_point(Call call, multiplier, shift, bint is_parameter) except *

@@ -38,12 +38,12 @@ cdef int load(Call call, int slot, scale, zero_point, str scale_name, str zero_p
     return 0
 
 
-cdef qk_step binary_step(op) except *:
+cdef int binary_step(op) except -1:
     step = STEPS.get(op) if isinstance(op, str) else None
     if step is None or qk_steps[<int>step].operands != 1:
         names = [name for name, index in STEPS.items() if qk_steps[<int>index].operands == 1]
         raise (ValueError if isinstance(op, str) else TypeError)(f"op is {op!r}; it must be one of {', '.join(names)}")
-    return <qk_step><int>step
+    return step
 
 
 cdef int require_integers(Call call, str name, int slot) except -1:
@@ -157,7 +157,7 @@ cdef bint is_code(qk_type element) noexcept:
     return element != QK_NO_TYPE and element != QK_BOOL and not qk_is_float(element) and qk_size(element) <= 2
 
 
-cdef qk_type quantized_type(Call call, zero_point, str name) except *:
+cdef qk_type quantized_type(Call call, zero_point, str name) except QK_NO_TYPE:
     cdef qk_type element
     if type(zero_point) is not int:
         zero_point = as_array(zero_point, name)

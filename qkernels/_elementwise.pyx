@@ -4,6 +4,9 @@ from qkernels._c cimport (QK_NO_SLOT, QK_STEP_ne, QK_STEP_select, qk_chain_apply
                           qk_chain_keep, qk_chain_load, qk_chain_step, qk_step)
 from qkernels._call cimport Call, Frame, begin
 from qkernels._chain cimport add_post_ops, add_step, apply, binary_step, load, run_chain, store
+from qkernels._repeat cimport are_plain, remember, repeat
+
+cdef object NO_STEPS = (), ZERO = 0
 
 
 def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None, b_zero_point=0,
@@ -16,9 +19,13 @@ def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None,
     >>> qk.binary("add", np.int8([100, -3]), np.int8([100, 1]), post_ops=["relu"])
     array([127,   0], dtype=int8)
     """
+    cdef qk_step step = <qk_step>binary_step(op)
+    cdef bint is_bare = (post_ops is NO_STEPS and a_zero_point is b_zero_point is out_zero_point is ZERO
+                         and a_scale is b_scale is out_scale is axis is out_dtype is None and are_plain(a, b, out))
+    if is_bare and (result := repeat(step, a, b, out)) is not None:
+        return result
     cdef Frame frame
     cdef Call call = begin(&frame, "binary")
-    cdef qk_step step = binary_step(op)
     cdef int first = call.operand(a, "a"), second = call.operand(b, "b")
     call.fix_axis(axis, None)
     if b_scale is not None or type(b_zero_point) is not int or b_zero_point:
@@ -28,7 +35,10 @@ def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None,
     apply(call, step, second)
     add_post_ops(call, post_ops)
     store(call, out, out_dtype, out_scale, out_zero_point)
-    return run_chain(call)
+    result = run_chain(call)
+    if is_bare:
+        remember(step, call, a, b, out, result)
+    return result
 
 
 def unary(op, x, *, post_ops=(), x_scale=None, x_zero_point=0, out_scale=None, out_zero_point=0, axis=None,

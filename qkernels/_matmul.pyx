@@ -44,7 +44,7 @@ cdef Panels pack_plain_array(Call call, w, qk_matmul *m):
 cdef int describe_leading(Call call, cnp.ndarray array, str name, qk_array *to) except -1:
     """Describes all axes but the last."""
     describe(array, name, to, call.reserve(2 * array.ndim))
-    call.kept.append(array)
+    call.keep(array)
     to.ndim -= 1
     return 0
 
@@ -191,7 +191,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     cdef Panels panels = w._panels if isinstance(w, PackedWeights) else pack_plain_array(call, w, &m)
     m.weights, m.exact = panels.weights, panels.has_single_sum and not qk_is_float(element)
     set_shape(call, &m, panels, activations)
-    if call.listeners:
+    if call.tracing:
         codes = w._code_type if isinstance(w, PackedWeights) else to_codes(w, "w").dtype.name
         call.traced += [(type_name(element), (<object>activations).shape), (codes, (*panels.batch_shape, m.weights.k, m.weights.n))]
 
@@ -214,7 +214,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     cdef qk_matmul_report report
     with nogil:
         report = qk_run_matmul(&call.runtime, &m)
-    if not call.listeners or not report.threads:
+    if not call.tracing or not report.threads:
         return call.finish("", report.threads)
     if report.reason:
         call.note(report.reason.decode(), 0)

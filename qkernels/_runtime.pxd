@@ -1,6 +1,6 @@
 from qkernels._c cimport qk_runtime
 
 
-cdef qk_runtime current_runtime() noexcept
-cdef object current_listeners()
-cdef int report(tuple listeners, tuple fields) except -1
+cdef void read_runtime(qk_runtime *to) noexcept
+cdef bint is_tracing() except -1
+cdef int report(tuple fields) except -1

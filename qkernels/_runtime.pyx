@@ -29,20 +29,25 @@ cdef const qk_backend *backend
 cdef int threads
 cdef object listeners = ContextVar("qkernels.trace")
 cdef tuple standing_listeners = ()
+cdef bint was_ever_traced = False
 
 
-cdef qk_runtime current_runtime() noexcept:
-    return qk_runtime(backend, <void *>qk_parallel, threads)
+cdef void read_runtime(qk_runtime *to) noexcept:
+    to.backend, to.parallel, to.threads = backend, <void *>qk_parallel, threads
 
 
-cdef object current_listeners():
-    """The functions that want a TraceRecord of this call, as a tuple."""
+cdef tuple current_listeners():
+    """The functions that want a TraceRecord of this call."""
     return get_value(listeners, standing_listeners)
 
 
-cdef int report(tuple listeners, tuple fields) except -1:
+cdef bint is_tracing() except -1:
+    return was_ever_traced and len(current_listeners()) > 0
+
+
+cdef int report(tuple fields) except -1:
     record = TraceRecord(*fields)
-    for listener in listeners:
+    for listener in current_listeners():
         listener(record)
     return 0
 
@@ -146,7 +151,8 @@ def trace():
     >>> calls[0].op, calls[0].dtypes, calls[0].copied_bytes
     ('unary', ('int8', 'int8'), 0)
     """
-    calls = []
+    global was_ever_traced
+    calls, was_ever_traced = [], True
     token = listeners.set((*current_listeners(), calls.append))
     try:
         yield calls
@@ -174,7 +180,7 @@ def _print_record(record):
 
 
 cdef int read_environment() except -1:
-    global standing_listeners
+    global standing_listeners, was_ever_traced
     choose_backend(os.environ.get("QKERNELS_BACKEND") or backends()[0], "QKERNELS_BACKEND")
     count = os.environ.get("QKERNELS_NUM_THREADS", "").strip() or str(min(usable_cores(), QK_MAX_THREADS))
     if not count.isdecimal():
@@ -183,7 +189,8 @@ cdef int read_environment() except -1:
     verbose = os.environ.get("QKERNELS_VERBOSE") or "0"
     if verbose not in ("0", "1"):
         raise ValueError(f"QKERNELS_VERBOSE is {verbose!r}; it must be 0 or 1")
-    standing_listeners = (_print_record,) if verbose == "1" else ()
+    if verbose == "1":
+        standing_listeners, was_ever_traced = (_print_record,), True
     return 0
 
 

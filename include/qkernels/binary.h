@@ -47,7 +47,7 @@ typedef struct {
   bool to_float;     // for a load or a fetch
 } qk_instruction;
 
-enum { QK_MAX_POST_OPS = 32, QK_FUSED_STEPS = 4 };
+enum { QK_MAX_POST_OPS = 32, QK_FUSED_STEPS = 4, QK_MOST_FUSED_STREAMS = 8 };
 
 // A short program may have a loop of its own. Its key is made of its ends' types, whether its load converts to float,
 // and each step's opcode and operand type. A fetch counts as part of its step.
@@ -86,7 +86,7 @@ typedef struct {
 
 void qk_chain_init(qk_chain *chain);
 // These return a slot, which serves one step.
-int qk_chain_array(qk_chain *chain, const qk_array *array);
+int qk_chain_array(qk_chain *chain, const qk_array *array);  // `array` may already be in the next slot
 int qk_chain_integer(qk_chain *chain, int32_t value);
 int qk_chain_real(qk_chain *chain, float value);
 int qk_chain_keep(qk_chain *chain, int which);  // sets the value aside; `which` is 0 or 1

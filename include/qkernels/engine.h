@@ -41,7 +41,11 @@ typedef struct {
 typedef struct {
   int32_t lanes[QK_CHUNK_LANES];
   struct {
-    float scale, sum;    // of the segment: the step of its integers, and its real sum, for offsets
+    float scale;  // the step of the segment's integers
+    union {
+      float sum;           // its real sum, for offsets
+      int32_t zero_point;  // or, in the first segment, the row's, for `column_sums`
+    };
     int32_t correction;  // for bytes: the sum of its integers times the lowering's `correction_factor`
   } segment[QK_CHUNK_SEGMENTS];
 } qk_record;
@@ -62,10 +66,12 @@ typedef struct {
   const qk_weights *weights;
   const qk_chunk *chunk;
   const qk_record *x;  // one per row
+  ptrdiff_t row_tiles;  // how many times the kernel's rows there are
   ptrdiff_t panel, panels;
   qk_expanded_panel *expanded;  // from `panel` on
   char *totals;                 // from `panel` on; float32, or int32 if `exact`
   ptrdiff_t totals_stride;
+  const char *column_sums;  // unless NULL, each row ends by subtracting these times its zero point
   bool starts;  // the totals hold nothing yet
   bool exact;   // no scales
   bool dequantized;  // the expanded weights include their scales and offsets

@@ -56,7 +56,7 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 }
 
 // Half of each lane makes way for the exponent, so that one shuffle finishes each byte.
-QK_INLINE vf32 v_byte_as_float(vi32 v, int which) {
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const native exponents = (native)v_int(0x4b004b00);
   const vi32 lane = each_16_bytes(0, 0x04040404, 0x08080808, 0x0c0c0c0c);
   if (which < 2) return (vf32)MM2(shuffle_epi8, _mm256_blend_epi16((native)v, exponents, 0xaa), lane + 0x03020200 + which);

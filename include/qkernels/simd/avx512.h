@@ -47,7 +47,8 @@ QK_INLINE vi32 v_round_saturated(vf32 v) {
 #define OWN_SCALE
 QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
 
-#define OWN_ALL_HAVE
+#define OWN_TESTS
+QK_INLINE bool v_all_differ(vi32 v, int32_t from) { return !_mm512_cmpeq_epi32_mask((native)v, (native)v_int(from)); }
 QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return !_mm512_testn_epi32_mask((native)v, (native)v_int(bits)); }
 
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
@@ -94,10 +95,10 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return (vi32)((lookup_low_bytes(table, (vu16)index) & 0xff) | lookup_low_bytes(table, (vu16)index >> 8) << 8);
 }
 
-QK_INLINE vf32 v_byte_as_float(vi32 v, int which) {
-  if (which == 0) return (vf32)_mm512_mask_blend_epi8(0x1111111111111111, (native)v_int(0x4b000000), (native)v);
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = each_16_bytes(which, which + 4, which + 8, which + 12);
-  return (vf32)_mm512_mask_shuffle_epi8((native)v_int(0x4b000000), 0x1111111111111111, (native)v, (native)from);
+  if (which == 0) return (vf32)_mm512_mask_blend_epi8(0x1111111111111111, (native)v_float(0x1p23f), (native)v);
+  return *earlier = (vf32)_mm512_mask_shuffle_epi8((native)*earlier, 0x1111111111111111, (native)v, (native)from);
 }
 
 // Without VBMI only words cross the vector, so even and odd bytes each fetch their word and then their half of it.

@@ -30,7 +30,7 @@ QK_INLINE void v_copy(char *to, const char *from, ptrdiff_t bytes) {
 
 // Copies into whole vectors, the last filled up with zeros, and then whole vectors of zeros.
 QK_INLINE void v_pad(vi32 *to, int vectors, const char *from, ptrdiff_t bytes) {
-  for (int i = 0; i < vectors; i++, bytes -= VBYTES)
+  QK_UNROLL_4 for (int i = 0; i < vectors; i++, bytes -= VBYTES)
     to[i] = bytes >= VBYTES ? v_load(from + i * VBYTES) : bytes > 0 ? v_load_short(from + i * VBYTES, bytes) : v_int(0);
 }
 
@@ -81,7 +81,9 @@ QK_INLINE vi32 round_to_bf16(vf32 v) {
 QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) { return v_pack_s16(round_to_bf16(a), round_to_bf16(b)); }
 #endif
 
-#ifndef OWN_ALL_HAVE
+#ifndef OWN_TESTS
+QK_INLINE bool v_all_differ(vi32 v, int32_t from) { return v_all(v != from); }
+
 // Whether each lane has at least one of these bits.
 QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return v_all((v & bits) != 0); }
 #endif

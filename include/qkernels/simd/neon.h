@@ -92,7 +92,7 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return found;
 }
 
-QK_INLINE vf32 v_byte_as_float(vi32 v, int which) {
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = (vi32){0, 4, 8, 12} + (which - 256);  // the other three bytes are out of range
   return (vf32)(NEON2(vqtbl1q_u8, uint8x16_t, v, from) | 0x4b000000);
 }

@@ -53,7 +53,7 @@ QK_INLINE vf32 v_at_most(vf32 v, vf32 high) {
   return BASELINE(_mm_min_ps(high, v), (vf32)v_select(v > high, (vi32)high, (vi32)v));
 }
 
-// Half to even. NaN and values outside int32 give any result.
+// Half to even. NaN and values outside int32 give 0, the nearer limit or, if ROUND_FAILS_TO_LOWEST, INT32_MIN.
 QK_INLINE vi32 v_round(vf32 v) {
 #ifdef __SSE2__
   return (vi32)_mm_cvtps_epi32(v);
@@ -164,8 +164,8 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return v_load(bytes);
 }
 
-// Byte `which` of each lane, plus 2^23.
-QK_INLINE vf32 v_byte_as_float(vi32 v, int which) { return (vf32)((v >> 8 * which & 0xff) | 0x4b000000); }
+// Byte `which` of each lane, plus 2^23. `earlier` starts as 2^23; an ISA may overwrite its low bytes to save a copy.
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) { return (vf32)((v >> 8 * which & 0xff) | 0x4b000000); }
 
 // Optional, for CPUs that shuffle bytes by a variable:
 //   PICK_BYTES             the size of a window of memory

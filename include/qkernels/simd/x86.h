@@ -15,7 +15,7 @@ QK_INLINE vf32 v_sqrt(vf32 v) { return MM(sqrt_ps)(v); }
 QK_INLINE vf32 v_at_least(vf32 v, vf32 low) { return MM(max_ps)(low, v); }
 QK_INLINE vf32 v_at_most(vf32 v, vf32 high) { return MM(min_ps)(high, v); }
 
-// Whatever does not fit converts to INT32_MIN.
+#define ROUND_FAILS_TO_LOWEST
 QK_INLINE vi32 v_round(vf32 v) { return (vi32)MM(cvtps_epi32)(v); }
 
 QK_INLINE vi32 v_zip_low(vi32 a, vi32 b, int size) {

@@ -43,3 +43,16 @@ QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
     QK_UNROLL for (int i = 0; i < 4; i++) value[i] = quantize_exactly(value[i], q->scale, q->zero_point);
   }
 }
+
+// Where a conversion that fails gives INT32_MIN, one look for that is cheaper than guarding four conversions.
+QK_INLINE void round_four(vi32 *value) {
+#ifdef ROUND_FAILS_TO_LOWEST
+  vi32 rounded[4];
+  QK_UNROLL for (int i = 0; i < 4; i++) rounded[i] = v_round((vf32)value[i]);
+  if (__builtin_expect(v_all_differ(v_min(v_min(rounded[0], rounded[1]), v_min(rounded[2], rounded[3])), INT32_MIN), 1)) {
+    QK_UNROLL for (int i = 0; i < 4; i++) value[i] = rounded[i];
+    return;
+  }
+#endif
+  QK_UNROLL for (int i = 0; i < 4; i++) value[i] = round_f((vf32)value[i]);
+}

@@ -21,13 +21,15 @@ void qk_chain_init(qk_chain *chain) {
 
 int qk_chain_array(qk_chain *chain, const qk_array *array) {
   const int slot = chain->job.count++;
-  chain->job.operands[slot] = *array;
+  if (array != &chain->job.operands[slot]) chain->job.operands[slot] = *array;
   chain->ranges[slot] = qk_type_range(array->type);
   return slot;
 }
 
 static int add_constant(qk_chain *chain, qk_type type) {
-  return qk_chain_array(chain, &(qk_array){.data = (char *)&chain->constants[chain->job.count], .type = type});
+  qk_array *array = &chain->job.operands[chain->job.count];
+  *array = (qk_array){.data = (char *)&chain->constants[chain->job.count], .type = type};
+  return qk_chain_array(chain, array);
 }
 
 int qk_chain_integer(qk_chain *chain, int32_t value) {
@@ -182,7 +184,7 @@ static void round_for_store(qk_chain *chain, int size, int scale, int zero_point
     if (folds) zero_point = QK_NO_SLOT;
   } else {
     if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_div, scale);
-    const qk_step step = size < 4 ? QK_STEP_round_small : zero_point == QK_NO_SLOT ? QK_STEP_round : QK_STEP_round_and_add;
+    const qk_step step = zero_point == QK_NO_SLOT ? QK_STEP_round : size < 4 ? QK_STEP_round_small : QK_STEP_round_and_add;
     emit(chain, QK_OP_FLOAT + step, size < 4 ? QK_NO_SLOT : in_lanes(chain, zero_point, false, 0));
   }
   if (size < 4 && zero_point != QK_NO_SLOT) emit(chain, QK_OP_INTEGER + QK_STEP_add_small, in_lanes(chain, zero_point, false, 0));

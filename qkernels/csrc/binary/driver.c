@@ -79,7 +79,7 @@ static void run_task(void *context, ptrdiff_t task, int worker) {
   const ptrdiff_t last = plan->tiles * (task + 1) / r->tasks;
   for (ptrdiff_t tile = plan->tiles * task / r->tasks; tile < last;) {
     const ptrdiff_t rows = locate(plan, tile / plan->col_tiles, worker, origin);
-    const ptrdiff_t head = plan->aligns ? (qk_align(origin[0]) - origin[0]) / qk_size(plan->job->operands[0].type) : 0;
+    const ptrdiff_t head = qk_head(plan, origin);
     for (ptrdiff_t col = tile % plan->col_tiles; col < plan->col_tiles && tile < last; col++, tile++) {
       const ptrdiff_t begin = head + col * plan->tile_cols;
       if (head && !col) run_tile(r, origin, 0, head, rows, scratch);
@@ -112,11 +112,8 @@ static void *prepare_staging(run *r, int threads, ptrdiff_t elements) {
     s->offset = offset;
     s->steps_per_period = qk_describe_box(&s->box, plan, i);
     const bool repeats = !qk_nest_strides(plan->nest, plan->flat)[i] && !qk_nest_strides(plan->nest, plan->flat + 1)[i];
-    // A repeating pattern is entered at the result's first whole cache line, so we put that point on a line too.
-    if (repeats && plan->aligns) {
-      const ptrdiff_t head = (qk_align(plan->nest->base[0]) - plan->nest->base[0]) / qk_size(plan->job->operands[0].type);
-      s->offset += -(head % plan->period * s->box.size) & (QK_LINE - 1);
-    }
+    // A repeating pattern is entered after the head, so we put that point on a cache line too.
+    if (repeats) s->offset += -(qk_head(plan, plan->nest->base) % plan->period * s->box.size) & (QK_LINE - 1);
     r->layout->prepare(&s->box, repeats ? elements / plan->col_tiles / plan->row_tiles : elements);
     offset += buffer_bytes(plan, i);
     s++;

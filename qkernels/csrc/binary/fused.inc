@@ -56,6 +56,7 @@ QK_TYPES(X)
 STEP(none, 0, 0, )
 STEP(narrow_1, QK_NO_TYPE, 1, EACH(i) value[i] = read_S32(c, col, i))
 STEP(narrow_2, QK_NO_TYPE, 2, EACH(i) value[i] = read_S32(c, col, i))
+STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(value))
 STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, if (c.in_register) return quantize_four(value, q);
      EACH(i) value[i] = quantize_exactly(value[i], (vf32)read_F32(c, col, i), q->zero_point))
 #include "fused_list.h"

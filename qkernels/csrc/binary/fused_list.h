@@ -6,15 +6,15 @@ LOAD(S8, S8, 1) LOAD(U8, U8, 1) LOAD(S32, S32, 1)
 LOAD(integer_S8, S8, 0) LOAD(integer_U8, U8, 0) LOAD(integer_S32, S32, 0)
 
 #define ARITHMETIC(type) FLOAT_STEP(add, type) FLOAT_STEP(sub, type) FLOAT_STEP(mul, type)
-ARITHMETIC(F32) ARITHMETIC(F16) ARITHMETIC(BF16) FLOAT_STEP(add, S32)
-BARE_STEP(relu) BARE_STEP(round) BARE_STEP(round_small)
+ARITHMETIC(F32) ARITHMETIC(F16) ARITHMETIC(BF16) FLOAT_STEP(add, S32) FLOAT_STEP(mul, S8)
+BARE_STEP(relu) BARE_STEP(round_small)
 INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
 INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
 QK_NARROW_STEPS(NARROW_STEP)
 
 #define TO_FLOATS(from, ...) LOOP(from, S32, ##__VA_ARGS__) LOOP(from, F16, ##__VA_ARGS__) LOOP(from, BF16, ##__VA_ARGS__)
 #define TO_BYTES(from, ...) LOOP(from, S8, ##__VA_ARGS__) LOOP(from, U8, ##__VA_ARGS__)
-#define TO_INTEGERS(from, ...) LOOP(from, S32, ##__VA_ARGS__, round) TO_BYTES(from, ##__VA_ARGS__, round_small)
+#define TO_INTEGERS(from, ...) LOOP(from, S32, ##__VA_ARGS__, round) TO_BYTES(from, ##__VA_ARGS__, round)
 #define TO_ANY(...) TO_FLOATS(__VA_ARGS__) TO_INTEGERS(__VA_ARGS__)
 
 // Casts, scaling and shifting, dequantizing and quantizing.
@@ -34,6 +34,7 @@ QK_NARROW_STEPS(NARROW_STEP)
 // Rescaling, as accelerators do it.
 #define FROM_INTEGER(type) \
   FROM_ANY(type) TO_FLOATS(type, mul_F32, add_F32) LOOP(type, S32, mul_F32, mul_F32) \
+  LOOP(type, S32, mul_F32, mul_S8, round) LOOP(type, S8, mul_F32, mul_S8, round) \
   TO_INTEGERS(type, mul_F32, mul_F32) TO_INTEGERS(type, mul_F32, mul_F32, add_S32) \
   LOOP(integer_##type, S32) TO_BYTES(integer_##type)
 

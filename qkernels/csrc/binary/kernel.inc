@@ -161,17 +161,28 @@ left:
 #undef H
 }
 
-// A fused loop needs a block's worth of elements, and ends on a block that overlaps the one before.
-// Where that cannot be, the interpreter does the ends of the rows.
+// Rows shorter than a block go through buffers.
+static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t col, ptrdiff_t count, ptrdiff_t block) {
+  vi32 padded[QK_MOST_FUSED_STREAMS][SHORT_BLOCK];
+  qk_stream ends[QK_MOST_FUSED_STREAMS];
+  for (ptrdiff_t row = 0; row < rows; row++) {
+    for (int i = 0; i < program->streams; i++) {
+      const ptrdiff_t step = streams[i].step;
+      char *at = streams[i].data + row * streams[i].row_stride + col * step;
+      if (i && step) v_pad(padded[i], SHORT_BLOCK, at, count * step);
+      ends[i] = (qk_stream){.data = step ? (char *)padded[i] : at, .splat = !step};
+    }
+    program->fused.loop(program, ends, 1, block);
+    v_copy(streams[0].data + row * streams[0].row_stride + col * streams[0].step, (char *)padded[0], count * streams[0].step);
+  }
+}
+
+// A fused loop ends on a block that overlaps the one before, which in place it must not.
 static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_program *program = code;
-  const ptrdiff_t block = 4 * VBYTES >> program->lane_bytes / 2, ragged = cols & (block - 1);
+  const ptrdiff_t block = SHORT_BLOCK * VBYTES >> program->lane_bytes / 2, ragged = cols & (block - 1);
   const ptrdiff_t rest = ragged && (cols < block || is_in_place(program, streams)) ? ragged : 0;
-  if (rest) {
-    qk_stream ends[QK_SLOTS];
-    for (int i = 0; i < program->streams; i++) ends[i] = streams[i], ends[i].data += (cols - rest) * streams[i].step;
-    run_chain(program, ends, rows, rest);
-  }
+  if (rest) run_fused_padded(program, streams, rows, cols - rest, rest, block);
   if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }
 

@@ -1,16 +1,15 @@
 #include "plan.h"
 
 enum {
-  SHORTEST_RUN = 512,       // elements; shorter runs join the next loop
+  SHORTEST_RUN = 256,       // elements; shorter runs join the next loop
   LONGEST_PATTERN = 4096,   // elements; up to this, a repeating operand is worth unrolling once
   WHOLE_BLOCKS = 256,       // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10, // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
   TRANSPOSED_BYTES = 128,   // of each row of a transposed operand, per tile
   UNSTAGED_TILE = 16 << 10, // elements
+  CACHE_BYTES = 24 << 20,  // a job that moves more pushes its own result out of a last-level cache
 };
-#include <stdlib.h>
-static long CACHE_BYTES; __attribute__((constructor)) static void tmp(void){ CACHE_BYTES = getenv("CB")?atol(getenv("CB"))<<20:24<<20; }
 
 static ptrdiff_t stride(const qk_plan *plan, int dim, int operand) { return qk_nest_strides(plan->nest, dim)[operand]; }
 static int size(const qk_plan *plan, int operand) { return qk_size(plan->job->operands[operand].type); }
@@ -69,6 +68,14 @@ static ptrdiff_t bytes_moved(const qk_plan *plan) {
   return total;
 }
 
+// It has the most accesses that could straddle cache lines.
+static int widest_array(const qk_plan *plan) {
+  int widest = 0;
+  for (int i = 1; i < plan->nest->count; i++)
+    if (plan->access[i] == QK_DENSE && size(plan, i) > size(plan, widest)) widest = i;
+  return widest;
+}
+
 static bool is_in_place(const qk_nest *nest) {
   for (int i = 1; i < nest->count; i++)
     if (nest->base[i] == nest->base[0]) return true;
@@ -121,8 +128,9 @@ void qk_make_plan(qk_plan *plan, const qk_job *job, qk_nest *nest, int threads) 
 
   const bool dense_result = !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)nest->base[0] % size(plan, 0) == 0;
   plan->past_cache = dense_result && plan->span >= SHORTEST_RUN && bytes_moved(plan) > CACHE_BYTES && !is_in_place(nest);
-  plan->aligns = dense_result && (plan->span >= 4096 || plan->past_cache);
-  if (plan->aligns && plan->tile_rows > 1 && stride(plan, plan->flat + 1, 0) % QK_LINE) {
+  plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
+  plan->aligned = plan->past_cache ? 0 : widest_array(plan);
+  if (plan->aligns && plan->tile_rows > 1 && stride(plan, plan->flat + 1, plan->aligned) % QK_LINE) {
     if (staged_bytes && (transposes || rows_repeat))
       plan->aligns = plan->past_cache = false;
     else

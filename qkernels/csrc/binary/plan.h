@@ -15,13 +15,20 @@ typedef struct {
   int flat;
   ptrdiff_t period;  // elements in the loops below `flat`
   ptrdiff_t span, tile_cols, tile_rows, col_tiles, row_tiles, tiles;
-  bool aligns;  // tiles start on the result's cache lines
+  bool aligns;  // tiles start on the cache lines of operand `aligned`
+  int aligned;
   bool past_cache;
   int staged_count;
   uint8_t access[QK_MAX_OPERANDS];
 } qk_plan;
 
 void qk_make_plan(qk_plan *plan, const qk_job *job, qk_nest *nest, int threads);
+
+// The elements before the first tile that starts on a cache line.
+QK_INLINE ptrdiff_t qk_head(const qk_plan *plan, char *const *origin) {
+  char *start = origin[plan->aligned];
+  return plan->aligns ? (qk_align(start) - start) / qk_size(plan->job->operands[plan->aligned].type) : 0;
+}
 
 // The most steps of loop `flat` that a tile touches.
 QK_INLINE ptrdiff_t qk_periods_per_tile(const qk_plan *plan) {

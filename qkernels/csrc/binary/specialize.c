@@ -69,6 +69,9 @@ static bool fuse(qk_chain *chain, const qk_backend *backend) {
   const qk_array *operands = chain->job.operands;
   const qk_instruction *code = chain->program.code, *last = code + chain->program.length - 1;
   const bool narrow = code->opcode == QK_OP_LOAD_NARROW;
+  if (chain->job.count > QK_MOST_FUSED_STREAMS) return false;
+  for (int slot = 1; slot < chain->job.count; slot++)
+    if (qk_size(operands[slot].type) > (narrow && !qk_chain_is_constant(chain, slot) ? chain->program.lane_bytes : 4)) return false;
   bool converts = code->to_float;
   int opcodes[1 + QK_FUSED_STEPS], count = 0;
   for (; code < last; code++, count++) {
@@ -133,7 +136,6 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   job->program = &chain->program;
   job->nanoseconds = 0;
   const ptrdiff_t elements = qk_job_size(job);
-  if (elements < 256) return "chain";
   const bool narrowed = narrow(chain);
   if (elements >= 2048) job->nanoseconds = nanoseconds_per_element(chain);
   if (fuse(chain, backend)) {

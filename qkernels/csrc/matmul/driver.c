@@ -63,60 +63,63 @@ static int32_t x_zero_point(const task *t, ptrdiff_t row) {
   return t->matmul->has_x_zero_point ? int32_at(row_of(t, &t->matmul->x_zero_point, row)) : 0;
 }
 
-// What brings activations into int8 for the bytes engine.
-static int32_t byte_shift(const qk_matmul *m) { return m->x.type == QK_U8 ? 128 : 0; }
-
 static void lower_rows(const task *t) {
   const qk_schedule *s = t->schedule;
   const qk_weights *w = &t->weights;
   qk_lowering how = {t->matmul->x.type, 0, w->zero_point.data ? -1 : -w->zero_bias, w->offset.data};
   const ptrdiff_t rows = t->rows + s->has_row_of_ones;
   static const char zeros[4 * QK_CHUNK_LANES];
-  for (ptrdiff_t row = 0; row < rows; row++) {
-    const bool ones = row == t->rows;
-    const char *x = ones ? zeros : row_of(t, &t->matmul->x, row);
-    how.subtracted = ones ? -1 : s->has_row_of_ones ? byte_shift(t->matmul) : x_zero_point(t, row);
-    for (ptrdiff_t c = 0; c < s->chunk_count; c++)
-      s->engine->lower(&how, &s->chunks[c], x + (ones ? 0 : s->chunks[c].start * qk_size(how.type)), t->space->records + c * rows + row);
+  for (ptrdiff_t row = -s->has_row_of_ones; row < t->rows; row++) {
+    const char *x = row < 0 ? zeros : row_of(t, &t->matmul->x, row);
+    const int32_t zero_point = row < 0 ? 0 : x_zero_point(t, row);
+    how.subtracted = row < 0 ? -1 : !s->has_row_of_ones ? zero_point : how.type == QK_U8 ? 128 : 0;
+    for (ptrdiff_t c = 0; c < s->chunk_count; c++) {
+      qk_record *record = t->space->records + c * rows + s->has_row_of_ones + row;
+      s->engine->lower(&how, &s->chunks[c], x + (row < 0 ? 0 : s->chunks[c].start * qk_size(how.type)), record);
+      if (s->has_row_of_ones) record->segment[0].zero_point = row < 0 ? 0 : zero_point - how.subtracted;
+    }
   }
 }
 
-// Covers the tile's panels with the widest kernels that there are for this many rows.
-static void run_kernels(qk_tile_kernel *const by_width[4], qk_tile tile) {
-  for (ptrdiff_t left = tile.panels, log = 3; left; log--) {
-    if (!by_width[log] || !(tile.panels = left >> log << log)) continue;
-    by_width[log](&tile);
-    left -= tile.panels;
-    tile.panel += tile.panels;
-    tile.expanded += tile.panels;
-    tile.totals += tile.panels * QK_LINE;
-  }
-}
+// A run of rows that takes the same kernels. `by_width` is indexed by the logarithm of their panels.
+typedef struct {
+  qk_tile_kernel *const *by_width;
+  ptrdiff_t rows, count;
+} band;
 
-static void multiply_rows(const qk_schedule *s, qk_tile tile, ptrdiff_t rows) {
+// Many rows go in the best tiles, and few in as even ones as possible. Returns the number of bands.
+static int cut_into_bands(const qk_schedule *s, ptrdiff_t rows, band *bands) {
   const qk_engine *engine = s->engine;
-  const qk_source packed = tile.weights->bits == 4 ? QK_FROM_NIBBLES : QK_FROM_BYTES;
+  const qk_source packed = s->matmul->weights.bits == 4 ? QK_FROM_NIBBLES : QK_FROM_BYTES;
   const bool expands = qk_expands(s, rows), many = expands || (!engine->expand && rows > 2 * QK_TILE_ROWS);
-  if (expands) (s->dequantizes ? engine->dequantize : engine->expand)(&tile);
-  int most = QK_TILE_ROWS;
+  int most = QK_TILE_ROWS, count = 0;
   while (!engine->tiles[packed][most - 1][0]) most--;
-  while (rows) {
-    const ptrdiff_t taken = many && rows >= engine->best_rows ? engine->best_rows : qk_ceil_div(rows, qk_ceil_div(rows, most));
-    const bool from_expanded = expands && engine->tiles[QK_FROM_EXPANDED][taken - 1][0];
-    run_kernels(engine->tiles[from_expanded ? QK_FROM_EXPANDED : packed][taken - 1], tile);
-    rows -= taken;
-    tile.x += taken;
-    tile.totals += taken * tile.totals_stride;
+  for (; rows; count++) {
+    const ptrdiff_t tiles = qk_ceil_div(rows, most);
+    band *b = &bands[count];
+    if (many && rows >= engine->best_rows)
+      b->rows = engine->best_rows, b->count = rows / b->rows;
+    else
+      b->rows = qk_ceil_div(rows, tiles), b->count = rows % tiles ? rows % tiles : tiles;
+    b->by_width = engine->tiles[expands && engine->tiles[QK_FROM_EXPANDED][b->rows - 1][0] ? QK_FROM_EXPANDED : packed][b->rows - 1];
+    rows -= b->rows * b->count;
   }
+  return count;
 }
 
-static void subtract_x_zero_points(const task *t) {
-  const uint32_t *sums = (const uint32_t *)(t->totals + t->rows * t->totals_stride);
-  for (ptrdiff_t row = 0; row < t->rows; row++) {
-    uint32_t *restrict totals = (uint32_t *)(t->totals + row * t->totals_stride);
-    const uint32_t zero_point = (uint32_t)(x_zero_point(t, row) - byte_shift(t->matmul));
-    for (ptrdiff_t column = 0; zero_point && column < t->columns; column++) totals[column] -= zero_point * sums[column];
+// Covers the block's panels with the widest kernels that there are, and moves on to the next band's rows.
+static void run_band(const band *b, qk_tile *tile, const qk_tile *block, char *totals) {
+  tile->row_tiles = b->count;
+  for (ptrdiff_t done = 0, log = 3; done < block->panels; log--) {
+    if (!b->by_width[log] || !(tile->panels = (block->panels - done) >> log << log)) continue;
+    tile->panel = block->panel + done;
+    tile->expanded = block->expanded + done;
+    tile->totals = totals + done * QK_LINE;
+    tile->column_sums = block->column_sums ? block->column_sums + done * QK_LINE : NULL;
+    b->by_width[log](tile);
+    done += tile->panels;
   }
+  tile->x += b->rows * b->count;
 }
 
 // Sets the totals to the product over some of the chunks.
@@ -124,20 +127,30 @@ static void multiply(const task *t, ptrdiff_t first_chunk, ptrdiff_t end_chunk) 
   const qk_schedule *s = t->schedule;
   const ptrdiff_t rows = t->rows + s->has_row_of_ones, panels = qk_ceil_div(t->columns, QK_PANEL);
   const ptrdiff_t width = rows == 1 && !s->dequantizes ? SINGLE_ROW_BLOCK_PANELS : BLOCK_PANELS;
-  qk_tile tile = {.weights = &t->weights, .expanded = t->space->expanded, .totals_stride = t->totals_stride, .exact = t->matmul->exact, .dequantized = s->dequantizes};
+  band bands[3];
+  band ones;
+  // The row of ones comes first. It shares a tile with the others if its totals lie just before theirs.
+  const bool ones_apart = s->has_row_of_ones && t->totals != t->space->totals;
+  const int band_count = cut_into_bands(s, rows - ones_apart, bands);
+  if (ones_apart) cut_into_bands(s, 1, &ones);
+  qk_tile block = {.weights = &t->weights, .expanded = t->space->expanded, .totals_stride = t->totals_stride, .exact = t->matmul->exact, .dequantized = s->dequantizes};
+  qk_tile tile = block;
   for (ptrdiff_t done = 0; done < panels; done += width) {
-    tile.panel = t->first_column / QK_PANEL + done;
-    tile.panels = QK_MIN(width, panels - done);
-    tile.totals = t->totals + done * QK_LINE;
+    block.panel = t->first_column / QK_PANEL + done;
+    block.panels = QK_MIN(width, panels - done);
+    char *column_sums = t->space->totals - t->run->totals_stride + done * QK_LINE;
     for (ptrdiff_t c = first_chunk; c < end_chunk; c++) {
-      tile.chunk = &s->chunks[c];
-      tile.x = t->space->records + c * rows;
+      tile.chunk = block.chunk = &s->chunks[c];
+      tile.x = block.x = t->space->records + c * rows;
       tile.starts = c == first_chunk;
-      multiply_rows(s, tile, rows);
+      if (qk_expands(s, rows)) (s->dequantizes ? s->engine->dequantize : s->engine->expand)(&block);
+      block.column_sums = s->has_row_of_ones && c == end_chunk - 1 ? column_sums : NULL;
+      if (ones_apart) run_band(&ones, &tile, &block, column_sums);
+      for (int b = 0; b < band_count; b++)
+        run_band(&bands[b], &tile, &block, t->totals + (tile.x - block.x - s->has_row_of_ones) * t->totals_stride + done * QK_LINE);
     }
   }
-  for (ptrdiff_t row = 0; !s->chunk_count && row < rows; row++) memset(t->totals + row * t->totals_stride, 0, 4 * t->columns);
-  if (s->has_row_of_ones) subtract_x_zero_points(t);
+  for (ptrdiff_t row = 0; !s->chunk_count && row < t->rows; row++) memset(t->totals + row * t->totals_stride, 0, 4 * t->columns);
 }
 
 static bool is_long(const qk_matmul *m) { return m->exact && m->weights.k > QK_SHORT_K; }
@@ -191,7 +204,7 @@ static bool sum_in_result(task *t) {
   const qk_matmul *m = t->matmul;
   const qk_array *result = &m->chain->operands[0];
   if (!m->only_copies || t->columns % QK_PANEL || qk_stride(result, 0) != 4 || result->swapped) return false;
-  if (t->schedule->has_row_of_ones || is_long(m) || t->first_row % t->run->even_rows + t->rows > t->run->even_rows) return false;
+  if ((t->schedule->has_row_of_ones && t->rows < 4 * QK_TILE_ROWS) || is_long(m) || t->first_row % t->run->even_rows + t->rows > t->run->even_rows) return false;
   t->totals = result->data + row_offset(t, result, 0, 1) + 4 * t->first_column;
   t->totals_stride = qk_stride(result, t->run->row_axis + 1);
   return true;
@@ -249,7 +262,7 @@ static void *allocate_workspaces(run *r) {
   const qk_schedule *s = &r->schedule;
   const ptrdiff_t rows = s->block_rows + s->has_row_of_ones;
   r->totals_stride = 4 * s->strip_columns + QK_LINE;  // not a power of two, so that rows spread over the cache
-  const ptrdiff_t records = s->chunk_count * rows * (ptrdiff_t)sizeof(qk_record), totals = rows * r->totals_stride;
+  const ptrdiff_t records = s->chunk_count * rows * (ptrdiff_t)sizeof(qk_record), totals = (s->block_rows + 1) * r->totals_stride;
   const ptrdiff_t expanded = qk_expands(s, rows) ? BLOCK_PANELS * sizeof(qk_expanded_panel) : 0;
   const ptrdiff_t nest = qk_round_up(qk_nest_bytes(s->matmul->chain), QK_LINE);
   const ptrdiff_t each = nest + records + expanded + totals * (is_long(s->matmul) ? 3 : 1);
@@ -263,7 +276,7 @@ static void *allocate_workspaces(run *r) {
     qk_nest_place(&space->nest, s->matmul->chain, at);
     space->records = (qk_record *)(at += nest);
     space->expanded = (qk_expanded_panel *)(at += records);
-    space->totals = at += expanded;
+    space->totals = (at += expanded) + r->totals_stride;  // after the row of ones
     space->long_totals = (int64_t *)(at + totals);
   }
   return memory;

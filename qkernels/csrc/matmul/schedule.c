@@ -3,9 +3,9 @@
 #include <stdlib.h>
 
 enum {
-  BLOCK_ROWS = 288,         // enough to make unpacking the weights a small share of the work
+  BLOCK_ROWS = 432,         // enough to make unpacking the weights a small share of the work
   LOWERED_BYTES = 4 << 20,  // per thread, as far as K allows
-  STRIP_COLUMNS = 256,      // at least, for the chain's sake
+  STRIP_COLUMNS = 512,      // at least, for the chain's sake
   STRIP_TOTALS = 16 << 10,  // few rows get wider strips
   NARROWEST_STRIP = 128,    // the widest tile
 };
@@ -78,7 +78,7 @@ static void cut_into_tasks(qk_schedule *s) {
   const bool few_columns = n < NARROWEST_STRIP * s->threads;
   if (s->blocks > 1 || (few_columns && s->batches < s->threads)) s->blocks = qk_round_up(s->blocks, s->threads);
   s->block_rows = qk_ceil_div(s->rows, s->blocks);
-  if (s->blocks > 1) s->block_rows = qk_round_up(s->block_rows + s->has_row_of_ones, tile_rows) - s->has_row_of_ones;
+  if (s->blocks > 1) s->block_rows = qk_round_up(s->block_rows, tile_rows);
   s->blocks = qk_ceil_div(s->rows, s->block_rows);
 
   s->strips = qk_ceil_div(n, QK_MAX(STRIP_COLUMNS, STRIP_TOTALS / s->block_rows));

@@ -12,7 +12,6 @@ enum { CODE_OFFSET = 0 };
 // Sums get three quarters of the registers, or half where unpacking needs more.
 #define MOST_SUMS(kind, source) ((kind) == BYTES || (source) == QK_FROM_EXPANDED ? REGISTERS * 3 / 4 : REGISTERS / 2)
 #define FITS(kind, source, rows, vectors) ((rows) * (vectors) <= MOST_SUMS(kind, source) && (vectors) <= ((rows) == 1 ? MOST_VECTORS : 4))
-#define BEST_ROWS QK_MIN(6, REGISTERS * 3 / 4 / PANEL_VECTORS)
 
 // Beside the widest, narrower shapes serve the last panels: all of them for few rows, which need every sum
 // in flight that they can get, and else only the narrowest.

@@ -16,7 +16,7 @@ typedef enum { FLOATS, WORDS, BYTES, BF16 } kind;
 
 #include "lower.inc"
 
-enum { PANEL_VECTORS = QK_PANEL / LANES, MOST_VECTORS = 8 };
+enum { PANEL_VECTORS = QK_PANEL / LANES, MOST_VECTORS = 8, BEST_ROWS = QK_MIN(6, REGISTERS * 3 / 4 / PANEL_VECTORS) };
 
 #define PARTS(kind) ((kind) == FLOATS ? 4 : (kind) == BYTES ? 1 : 2)  // lanes of activations per quad
 
@@ -31,17 +31,43 @@ typedef struct {
 #define EACH_LANE QK_UNROLL for (int lane = 0, lanes = 2 * PARTS(f.kind); lane < lanes; lane++)
 #define EACH_VECTOR QK_UNROLL for (int v = 0; v < f.vectors; v++)
 
-// Where vector `v` of the panels from `panel` has its values for a group.
-QK_INLINE const char *part_at(const qk_weight_part *part, ptrdiff_t panel, ptrdiff_t group, int v, int size) {
-  return part->data + (panel + v / PANEL_VECTORS) * part->panel_stride + group * part->group_stride + v % PANEL_VECTORS * LANES * size;
+// Hides a pointer's value, so that the compiler steps it instead of keeping every address that it will have.
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
+
+// A group's values in the panels from `panel` on.
+typedef struct {
+  const char *line;
+  ptrdiff_t stride;
+} reader;
+
+QK_INLINE reader read_part(const qk_weight_part *part, ptrdiff_t panel, ptrdiff_t group) {
+  return (reader){part->data + panel * part->panel_stride + group * part->group_stride, part->panel_stride};
 }
 
-QK_INLINE vi32 zero_points(const qk_weights *w, ptrdiff_t panel, ptrdiff_t group, int v) {
-  return w->zero_point.data ? v_load_u8(part_at(&w->zero_point, panel, group, v, 1)) + w->zero_bias : v_int(w->zero_bias);
+// Call this with v = 0, 1, ...
+QK_INLINE vi32 next_vector(reader *from, int v, qk_type type, bool prefetches) {
+  if (v && v % PANEL_VECTORS == 0) from->line += from->stride;
+  OPAQUE(from->line);
+  if (prefetches && v % PANEL_VECTORS == 0) __builtin_prefetch(from->line + 256);
+  return load_lanes(from->line + v % PANEL_VECTORS * LANES * qk_size(type), type);
 }
 
-QK_INLINE vf32 scales(const qk_weights *w, ptrdiff_t panel, ptrdiff_t group, int v, bool half) {
-  return half ? v_load_f16(part_at(&w->scale, panel, group, v, 2)) : (vf32)v_load(part_at(&w->scale, panel, group, v, 4));
+QK_INLINE void read_zero_points(form f, const qk_weights *w, ptrdiff_t panel, ptrdiff_t group, vi32 *to) {
+  if (w->zero_point.data) {
+    reader from = read_part(&w->zero_point, panel, group);
+    EACH_VECTOR to[v] = next_vector(&from, v, QK_U8, false) + w->zero_bias;
+  } else {
+    EACH_VECTOR to[v] = v_int(w->zero_bias);
+  }
+}
+
+QK_INLINE void read_floats(form f, const qk_weight_part *part, bool half, ptrdiff_t panel, ptrdiff_t group, vf32 *to) {
+  reader from = read_part(part, panel, group);
+  if (half) {
+    EACH_VECTOR to[v] = (vf32)next_vector(&from, v, QK_F16, f.rows <= 2);
+  } else {
+    EACH_VECTOR to[v] = (vf32)next_vector(&from, v, QK_F32, f.rows <= 2);
+  }
 }
 
 QK_INLINE vi32 prepare_zero(form f, vi32 zero_point) {
@@ -52,6 +78,17 @@ QK_INLINE vi32 prepare_zero(form f, vi32 zero_point) {
   if (f.kind == BF16 && f.source == QK_FROM_NIBBLES) return bf16_zero(zero_point);
 #endif
   return (vi32)(v_to_float(zero_point) + 0x1p23f);
+}
+
+typedef struct {
+  vi32 zero;
+  vf32 earlier;
+} unpacker;
+
+QK_INLINE void prepare_unpackers(form f, const qk_weights *w, ptrdiff_t panel, ptrdiff_t group, unpacker *u) {
+  vi32 zero_points[MOST_VECTORS];
+  read_zero_points(f, w, panel, group, zero_points);
+  EACH_VECTOR u[v] = (unpacker){prepare_zero(f, zero_points[v]), v_float(0x1p23f)};
 }
 
 QK_INLINE ptrdiff_t octet_bytes(form f) {
@@ -67,32 +104,57 @@ QK_INLINE vi32 load_quad(form f, const char *octet, int half) {
 }
 
 // The weights that lane `part` of a quad's activations multiplies. All but bytes have lost their zero point.
-QK_INLINE vi32 load_weights(form f, const char *octet, int half, int part, vi32 zero) {
+QK_INLINE vi32 load_weights(form f, const char *octet, int half, int part, unpacker *u) {
   if (f.source == QK_FROM_EXPANDED) return v_load(octet + (half * PARTS(f.kind) + part) * QK_LINE);
   const vi32 quad = load_quad(f, octet, half);
 #ifdef HAS_WORDS
-  if (f.kind == WORDS) return (vi32)((vi16)split_words(quad, part) - (vi16)zero);
+  if (f.kind == WORDS) return (vi32)((vi16)split_words(quad, part) - (vi16)u->zero);
 #endif
 #ifdef HAS_BF16
-  if (f.kind == BF16) return split_bf16(quad, part, zero, f.source == QK_FROM_NIBBLES);
+  if (f.kind == BF16) return split_bf16(quad, part, u->zero, f.source == QK_FROM_NIBBLES, &u->earlier);
 #endif
-  return f.kind == FLOATS ? (vi32)(v_byte_as_float(quad, part) - (vf32)zero) : quad;
+  return f.kind == FLOATS ? (vi32)(v_byte_as_float(quad, part, &u->earlier) - (vf32)u->zero) : quad;
 }
 
-QK_INLINE vi32 multiply_add(form f, vi32 sum, vi32 w, const int32_t *x) {
+// Keeps a sum in a register, and its updates in order. Left to itself, the compiler regroups the unrolled products,
+// or holds a sum in two types at once, and then spills.
+#if defined(__x86_64__)
+#define PIN(sum) __asm__ volatile("" : "+v"(sum))
+#elif defined(__aarch64__)
+#define PIN(sum) __asm__ volatile("" : "+w"(sum))
+#else
+#define PIN(sum)
+#endif
+
+// An engine uses one member.
+typedef struct {
+  vi32 integer;
+  vf32 real;
+} partial_sum, sums[QK_TILE_ROWS][MOST_VECTORS];
+
+QK_INLINE bool sums_floats(form f) { return f.kind == FLOATS || f.kind == BF16; }
+
+QK_INLINE void pin(form f, partial_sum *sum) {
+  if (sums_floats(f)) {
+    PIN(sum->real);
+  } else {
+    PIN(sum->integer);
+  }
+}
+
+QK_INLINE void multiply_add(form f, partial_sum *sum, vi32 w, const int32_t *x) {
 #ifdef HAS_WORDS
-  if (f.kind == WORDS) return dot_words(sum, w, x);
+  if (f.kind == WORDS) sum->integer = dot_words(sum->integer, w, x);
 #endif
 #ifdef HAS_BYTES
-  if (f.kind == BYTES) return dot_bytes(sum, w, x);
+  if (f.kind == BYTES) sum->integer = dot_bytes(sum->integer, w, x);
 #endif
 #ifdef HAS_BF16
-  if (f.kind == BF16) return dot_bf16(sum, w, x);
+  if (f.kind == BF16) sum->real = dot_bf16(sum->real, w, x);
 #endif
-  return (vi32)v_fma((vf32)w, v_float(*(const float *)x), (vf32)sum);
+  if (f.kind == FLOATS) sum->real = v_fma((vf32)w, v_float(*(const float *)x), sum->real);
+  pin(f, sum);
 }
-
-typedef vi32 sums[QK_TILE_ROWS][MOST_VECTORS];
 
 // Rows from here on take one instruction each; those before go in pairs.
 QK_INLINE int first_single_row(form f) {
@@ -105,118 +167,137 @@ QK_INLINE int first_single_row(form f) {
 #define LANES_OF(r, x) ((const int32_t *)((const char *)(x) + (r) * sizeof(qk_record)))
 #define VECTOR_AT(v) (octet + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * VBYTES)
 
-QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_stride, const int32_t *x, const vi32 *zero) {
+QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_stride, const int32_t *x, unpacker *u) {
 #ifdef BYTES_IN_TWO_ROWS
   EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2)
-    dot_two_rows(&sum[r][v], &sum[r + 1][v], load_quad(f, VECTOR_AT(v), 0), load_quad(f, VECTOR_AT(v), 1), LANES_OF(r, x), LANES_OF(r + 1, x));
+    dot_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer, load_quad(f, VECTOR_AT(v), 0), load_quad(f, VECTOR_AT(v), 1), LANES_OF(r, x), LANES_OF(r + 1, x));
 #endif
+  if (f.rows == 1) {  // many vectors, so finish with one before loading the next
+    QK_UNROLL for (int half = 0; half < 2; half++) EACH_VECTOR EACH_LANE
+      if (lane / PARTS(f.kind) == half) multiply_add(f, &sum[0][v], load_weights(f, VECTOR_AT(v), half, lane % PARTS(f.kind), &u[v]), x + lane);
+    return;
+  }
   EACH_LANE {
     // Reading the codes again is cheaper than spilling sums to hold them.
-    if (f.rows * f.vectors + 3 * f.vectors > REGISTERS - 4) __asm__("" : "+r"(octet));
+    if (f.rows * f.vectors + 3 * f.vectors > REGISTERS - 4) OPAQUE(octet);
     vi32 w[MOST_VECTORS];
-    EACH_VECTOR w[v] = load_weights(f, VECTOR_AT(v), lane / PARTS(f.kind), lane % PARTS(f.kind), zero[v]);
-    EACH_ROW if (r >= first_single_row(f)) EACH_VECTOR sum[r][v] = multiply_add(f, sum[r][v], w[v], LANES_OF(r, x) + lane);
+    EACH_VECTOR w[v] = load_weights(f, VECTOR_AT(v), lane / PARTS(f.kind), lane % PARTS(f.kind), &u[v]);
+    if (first_single_row(f) < f.rows) EACH_VECTOR PIN(w[v]);
+    EACH_ROW if (r >= first_single_row(f)) EACH_VECTOR multiply_add(f, &sum[r][v], w[v], LANES_OF(r, x) + lane);
   }
 }
 
 // The bytes engine multiplies the codes as they are, and makes up for zero points with the activations' sum.
-QK_INLINE void add_corrections(form f, const qk_tile *t, sums sum, ptrdiff_t panel, int s) {
+QK_INLINE void add_corrections(form f, const qk_tile *t, const qk_record *x, sums sum, ptrdiff_t panel, int s) {
   if (!t->weights->zero_point.data) {
-    EACH_ROW EACH_VECTOR sum[r][v] += t->x[r].segment[s].correction;
+    EACH_ROW EACH_VECTOR sum[r][v].integer += x[r].segment[s].correction;
     return;
   }
-  EACH_VECTOR {
-    const vi32 zero = zero_points(t->weights, panel, t->chunk->segments[s].group, v);
-    EACH_ROW sum[r][v] += zero * t->x[r].segment[s].correction;
-  }
+  vi32 zero_points[MOST_VECTORS];
+  read_zero_points(f, t->weights, panel, t->chunk->segments[s].group, zero_points);
+  EACH_ROW EACH_VECTOR sum[r][v].integer += zero_points[v] * x[r].segment[s].correction;
 }
 
 static const _Alignas(QK_LINE) char NO_TOTALS[MOST_VECTORS * VBYTES];
 
-QK_INLINE void add_to_totals(form f, const qk_tile *t, sums sum, char *totals, ptrdiff_t panel, int s) {
+QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, char *totals, ptrdiff_t panel, int s) {
   const qk_weights *w = t->weights;
   const ptrdiff_t group = t->chunk->segments[s].group, stride = t->totals_stride;
-  const bool starts = t->starts && !s, floats = f.kind == FLOATS || f.kind == BF16;
+  const bool starts = t->starts && !s, floats = sums_floats(f);
   const char *before = starts ? NO_TOTALS : totals;
   const ptrdiff_t before_stride = starts ? 0 : stride;
-#define UPDATE(expression) \
-  EACH_ROW EACH_VECTOR { \
-    const vi32 total = v_load(before + r * before_stride + v * VBYTES); \
-    v_store(totals + r * stride + v * VBYTES, (vi32)(expression)); \
-  }
+#define UPDATE(from, from_stride, expression) \
+  do { \
+    const char *read = from; \
+    char *written = totals; \
+    EACH_ROW { \
+      OPAQUE(read); \
+      OPAQUE(written); \
+      EACH_VECTOR { \
+        const vi32 total = v_load(read + v * VBYTES); \
+        v_store(written + v * VBYTES, (vi32)(expression)); \
+      } \
+      read += from_stride, written += stride; \
+    } \
+  } while (0)
+  vf32 factor[MOST_VECTORS];
   if (f.kind != BF16 && t->exact) {
-    UPDATE((vu32)total + (vu32)(floats ? v_round((vf32)sum[r][v]) : sum[r][v]));
-    return;
-  }
-  if (f.kind == FLOATS && f.source == QK_FROM_EXPANDED && t->dequantized) {
-    UPDATE((vf32)total + (vf32)sum[r][v]);
-    return;
-  }
-  vf32 scale[MOST_VECTORS];
-  if (w->half_scales) {
-    EACH_VECTOR scale[v] = scales(w, panel, group, v, true);
+    UPDATE(before, before_stride, total + (floats ? v_round(sum[r][v].real) : sum[r][v].integer));
+  } else if (f.kind == FLOATS && f.source == QK_FROM_EXPANDED && t->dequantized) {
+    UPDATE(before, before_stride, (vf32)total + sum[r][v].real);
   } else {
-    EACH_VECTOR scale[v] = scales(w, panel, group, v, false);
+    read_floats(f, &w->scale, w->half_scales, panel, group, factor);
+    UPDATE(before, before_stride, v_fma(floats ? sum[r][v].real : v_to_float(sum[r][v].integer) * x[r].segment[s].scale, factor[v], (vf32)total));
+    if (!w->offset.data) return;
+    read_floats(f, &w->offset, false, panel, group, factor);
+    UPDATE(totals, stride, v_fma(factor[v], v_float(x[r].segment[s].sum), (vf32)total));
   }
-  const qk_record *x = t->x;
-  float step[QK_TILE_ROWS];
-  EACH_ROW step[r] = floats ? 1 : x[r].segment[s].scale;
-  UPDATE(v_fma(floats ? (vf32)sum[r][v] : v_to_float(sum[r][v]) * step[r], scale[v], (vf32)total));
 #undef UPDATE
-  if (!w->offset.data) return;
-  EACH_VECTOR {
-    const vf32 offset = (vf32)v_load(part_at(&w->offset, panel, group, v, 4));
-    EACH_ROW {
-      char *total = totals + r * stride + v * VBYTES;
-      v_store(total, (vi32)v_fma(offset, v_float(x[r].segment[s].sum), (vf32)v_load(total)));
-    }
-  }
 }
 
 QK_INLINE const char *chunk_codes(form f, const qk_tile *t, ptrdiff_t panel) {
-  return part_at(&t->weights->codes, panel, 0, 0, 1) + t->chunk->start / QK_OCTET * octet_bytes(f);
+  return read_part(&t->weights->codes, panel, 0).line + t->chunk->start / QK_OCTET * octet_bytes(f);
 }
 
-enum { PREFETCH_AHEAD = 512 };  // bytes
+enum { PREFETCH_AHEAD = 1536 };  // bytes
 
-QK_INLINE void run_tile(form f, const qk_tile *restrict t) {
+QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *records, char *totals) {
   const bool expanded = f.source == QK_FROM_EXPANDED;
   const ptrdiff_t panel_stride = expanded ? (ptrdiff_t)sizeof(qk_expanded_panel) : t->weights->codes.panel_stride;
   bool corrects_first = f.kind == BYTES;
 #if defined(BYTES_SUM_IN_WORDS) || defined(BYTES_IN_TWO_ROWS)
   corrects_first = false;
 #endif
-  for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS) {
+  for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS, totals += f.vectors * VBYTES) {
     const ptrdiff_t panel = t->panel + done;
     const char *octet = expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel);
-    const int32_t *x = t->x->lanes;
+    const int32_t *x = records->lanes; 
+    const char *next_rows = (const char *)(records + f.rows);
+    // Near the end of these panels, prefetching moves on to the start of the next ones.
+    const char *turn = read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD;
+    if (f.rows > 1) EACH_ROW EACH_VECTOR if (v % PANEL_VECTORS == 0) __builtin_prefetch(totals + r * t->totals_stride + v * VBYTES, 1);
     for (int s = 0; s < t->chunk->count; s++) {
       const qk_segment segment = t->chunk->segments[s];
-      vi32 zero[MOST_VECTORS];
+      unpacker u[MOST_VECTORS];
       sums sum;
-      EACH_VECTOR zero[v] = expanded || f.kind == BYTES ? v_int(0) : prepare_zero(f, zero_points(t->weights, panel, segment.group, v));
-      EACH_ROW EACH_VECTOR sum[r][v] = v_int(0);
-      if (corrects_first) add_corrections(f, t, sum, panel, s);
+      if (!expanded && f.kind != BYTES) prepare_unpackers(f, t->weights, panel, segment.group, u);
+      EACH_ROW EACH_VECTOR sum[r][v] = (partial_sum){0};
+      if (corrects_first) add_corrections(f, t, records, sum, panel, s);
       const int32_t *end = x + segment.octets * 2 * PARTS(f.kind);
       do {
+        const ptrdiff_t ahead = PREFETCH_AHEAD + (octet < turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
         if (!expanded) EACH_VECTOR if (v % PANEL_VECTORS == 0) {
-          __builtin_prefetch(VECTOR_AT(v) + PREFETCH_AHEAD);
-          if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + PREFETCH_AHEAD + QK_LINE);
+          __builtin_prefetch(VECTOR_AT(v) + ahead);
+          if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + ahead + QK_LINE);
         }
-        sum_octet(f, sum, octet, panel_stride, x, zero);
+        // With many rows, the next tile's activations may have left the near caches.
+        if (f.rows == BEST_ROWS) EACH_LANE if (lane % 2) __builtin_prefetch(next_rows += 8 * BEST_ROWS, 0, 2);
+        sum_octet(f, sum, octet, panel_stride, x, u);
         octet += octet_bytes(f);
         x += 2 * PARTS(f.kind);
       } while (x < end);
+      EACH_ROW EACH_VECTOR pin(f, &sum[r][v]);
 #ifdef BYTES_SUM_IN_WORDS
-      if (f.kind == BYTES) EACH_ROW EACH_VECTOR sum[r][v] = widen_sum(sum[r][v]);
+      if (f.kind == BYTES) EACH_ROW EACH_VECTOR sum[r][v].integer = widen_sum(sum[r][v].integer);
 #endif
 #ifdef BYTES_IN_TWO_ROWS
-      EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2) split_two_rows(&sum[r][v], &sum[r + 1][v]);
+      EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2) split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
 #endif
-      if (f.kind == BYTES && !corrects_first) add_corrections(f, t, sum, panel, s);
-      add_to_totals(f, t, sum, t->totals + done * QK_LINE, panel, s);
+      if (f.kind == BYTES && !corrects_first) add_corrections(f, t, records, sum, panel, s);
+      add_to_totals(f, t, records, sum, totals, panel, s);
+    }
+    if (f.kind == BYTES && t->column_sums) EACH_VECTOR {
+      const vi32 column_sums = v_load(t->column_sums + done * QK_LINE + v * VBYTES);
+      for (int r = 0; r < f.rows; r++) {
+        char *total = totals + r * t->totals_stride + v * VBYTES;
+        v_store(total, v_load(total) - column_sums * records[r].segment[0].zero_point);
+      }
     }
   }
+}
+
+QK_INLINE void run_tile(form f, const qk_tile *t) {
+  for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows) run_rows(f, t, t->x + row, t->totals + row * t->totals_stride);
 }
 
 QK_INLINE void expand_from(form f, const qk_tile *t) {
@@ -225,10 +306,10 @@ QK_INLINE void expand_from(form f, const qk_tile *t) {
     char *line = t->expanded[done].lines[0];
     for (int s = 0; s < t->chunk->count; s++) {
       const qk_segment segment = t->chunk->segments[s];
-      vi32 zero[PANEL_VECTORS];
-      EACH_VECTOR zero[v] = prepare_zero(f, zero_points(t->weights, t->panel + done, segment.group, v));
+      unpacker u[PANEL_VECTORS];
+      prepare_unpackers(f, t->weights, t->panel + done, segment.group, u);
       for (int i = 0; i < segment.octets; i++, octet += octet_bytes(f), line += 2 * PARTS(f.kind) * QK_LINE)
-        EACH_LANE EACH_VECTOR v_store(line + lane * QK_LINE + v * VBYTES, load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), zero[v]));
+        EACH_LANE EACH_VECTOR v_store(line + lane * QK_LINE + v * VBYTES, load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), &u[v]));
     }
   }
 }
@@ -245,19 +326,18 @@ QK_INLINE void dequantize_from(form f, const qk_tile *t) {
     const char *octet = chunk_codes(f, t, panel);
     char *line = t->expanded[panel - t->panel].lines[0];
     ptrdiff_t group = t->chunk->start / w->group_size, next = t->chunk->start;
-    vi32 zero[PANEL_VECTORS] = {0};
-    vf32 scale[PANEL_VECTORS] = {0}, offset[PANEL_VECTORS] = {0};
+    unpacker u[PANEL_VECTORS] = {0};
+    vf32 scale[PANEL_VECTORS], offset[PANEL_VECTORS];
+    EACH_VECTOR scale[v] = v_float(1), offset[v] = v_float(0);
     for (ptrdiff_t k = t->chunk->start; k < t->chunk->start + t->chunk->length; octet += octet_bytes(f))
       QK_UNROLL for (int lane = 0; lane < QK_OCTET; lane++, k++, line += QK_LINE) {
         if (k == next && k < w->k) {
-          EACH_VECTOR {
-            zero[v] = prepare_zero(f, zero_points(w, panel, group, v));
-            scale[v] = t->exact ? v_float(1) : scales(w, panel, group, v, w->half_scales);
-            if (w->offset.data) offset[v] = (vf32)v_load(part_at(&w->offset, panel, group, v, 4));
-          }
+          prepare_unpackers(f, w, panel, group, u);
+          if (!t->exact) read_floats(f, &w->scale, w->half_scales, panel, group, scale);
+          if (w->offset.data) read_floats(f, &w->offset, false, panel, group, offset);
           next = ++group * w->group_size;
         }
-        EACH_VECTOR v_store(line + v * VBYTES, (vi32)v_fma((vf32)load_weights(f, octet + v * VBYTES, lane / 4, lane % 4, zero[v]), scale[v], offset[v]));
+        EACH_VECTOR v_store(line + v * VBYTES, (vi32)v_fma((vf32)load_weights(f, octet + v * VBYTES, lane / 4, lane % 4, &u[v]), scale[v], offset[v]));
       }
   }
 }

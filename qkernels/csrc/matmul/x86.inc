@@ -13,15 +13,10 @@ enum { CODE_OFFSET = 0 };
 QK_INLINE vi32 dot_words(vi32 sum, vi32 w, const int32_t *x) { return (vi32)VNNI(dpwssd)((native)sum, (native)w, (native)v_int(*x)); }
 QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) { return (vi32)VNNI(dpbusd)((native)sum, (native)quad, (native)v_int(*x)); }
 #else
-// The compiler would otherwise regroup a run of these additions, and spill the products that it then has to hold.
-QK_INLINE vi32 in_sequence(vi32 sum) {
-  __asm__("" : "+v"(sum));
-  return sum;
-}
-QK_INLINE vi32 dot_words(vi32 sum, vi32 w, const int32_t *x) { return in_sequence(sum + MM2(madd_epi16, w, v_int(*x))); }
+QK_INLINE vi32 dot_words(vi32 sum, vi32 w, const int32_t *x) { return sum + MM2(madd_epi16, w, v_int(*x)); }
 
 // vpmaddubsw saturates on 8-bit codes, so those go to the words engine.
 #define BYTES_SUM_IN_WORDS
-QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) { return in_sequence(MM2(add_epi16, sum, MM2(maddubs_epi16, quad, v_int(*x)))); }
+QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) { return MM2(add_epi16, sum, MM2(maddubs_epi16, quad, v_int(*x))); }
 QK_INLINE vi32 widen_sum(vi32 sum) { return MM2(madd_epi16, sum, v_int(0x00010001)); }
 #endif

@@ -18,7 +18,8 @@ QK_INLINE vi32 transpose_bytes(vi32 v) { return MM2(shuffle_epi8, v, each_16_byt
 QK_INLINE vi32 in_order(vi32 bytes) { return transpose_bytes(unorder_four(bytes)); }
 
 QK_INLINE void centre(vi32 bytes, const side *s, vf32 to[4], bool plain) {
-  QK_UNROLL for (int i = 0; i < 4; i++) to[i] = v_byte_as_float(bytes ^ s->flip, i) - s->biased_zero_point;
+  vf32 earlier = v_float(0x1p23f);
+  QK_UNROLL for (int i = 0; i < 4; i++) to[i] = v_byte_as_float(bytes ^ s->flip, i, &earlier) - s->biased_zero_point;
 }
 
 QK_INLINE vi32 centre_words(vi32 bytes, const side *s, int odd, bool plain) {
