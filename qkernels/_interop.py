@@ -62,8 +62,8 @@ def to_array(x: Any, name: str) -> NDArray[Any]:
         array = np.asarray(memoryview(x) if isinstance(x, bytes) else x)
     except ValueError as error:
         raise ValueError(f"{name} is not an array of numbers: {error}") from None
-    if array.dtype == object and array.size and all(isinstance(value, int) for value in array.flat):
-        raise OverflowError(f"{name} holds {max(array.flat, key=abs)}; integers must fit int32")
+    if array.dtype == object and array.size and all(isinstance(value, int) for value in array.ravel()):
+        raise OverflowError(f"{name} holds {max(array.ravel(), key=abs)}; integers must fit int32")
     return array
 
 

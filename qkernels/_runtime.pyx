@@ -23,6 +23,8 @@ cdef extern from *:
     Py_EXPORTED_SYMBOL const char qkernels_thread_pool = 1;
     """
 
+MOST_THREADS = QK_MAX_THREADS
+
 cdef qk_cpu_report this_cpu = qk_read_cpu()
 cdef uint32_t features = qk_cpu_features(&this_cpu)
 cdef const qk_backend *backend

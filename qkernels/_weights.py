@@ -247,12 +247,12 @@ def _checked_codes(given: Any, bits: int, zero_point: Array) -> Array:
 
 def _check_shape(values: Array, name: str, shape: tuple[int, ...], group_size: int | None) -> Array:
     *batch, k, n = shape
-    full = (*batch, max(1, -(-k // group_size)) if group_size else 1, n)
+    full = (*batch, -(-k // group_size) if group_size else 1, n)
     if values.size == 1:
         return values.reshape(())
     if values.ndim > len(full) or any(have not in (1, want) for have, want in zip(values.shape[::-1], full[::-1], strict=False)):
         raise ValueError(f"{name} has shape {values.shape}; for codes of shape {shape} and group_size={group_size} it must be a scalar, {(n,)} or {full}")
-    return values
+    return values if math.prod(shape) else np.zeros((), values.dtype)  # no weight needs them
 
 
 def _real_parameter(given: Any, name: str, shape: tuple[int, ...], group_size: int | None) -> Array:
@@ -266,7 +266,7 @@ def _real_parameter(given: Any, name: str, shape: tuple[int, ...], group_size: i
     return values
 
 
-def _smallest_exact(scale: Array) -> Array:
+def smallest_exact(scale: Array) -> Array:
     """Scales from weight files are float16, and reading them so saves bandwidth."""
     half = np.asarray(reorder(scale, out_dtype=np.float16))
     return half if np.all(binary("eq", half, scale)) else scale
@@ -306,7 +306,7 @@ def pack_weights(
     shape, batch, signed = codes.shape, codes.shape[:-2], codes.dtype == np.int8
     zeros = _check_shape(zeros, "zero_point", shape, group_size)
     low, high = _check_range(zeros, "zero_point", 8, signed)
-    scales = None if scale is None else _Parameter.pack(_smallest_exact(_real_parameter(scale, "scale", shape, group_size)), batch)
+    scales = None if scale is None else _Parameter.pack(smallest_exact(_real_parameter(scale, "scale", shape, group_size)), batch)
     offsets = None if offset is None else _Parameter.pack(_real_parameter(offset, "offset", shape, group_size), batch)
     order = None if group_index is None else _order_by_group(group_index, shape[-2], group_size)
 

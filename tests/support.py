@@ -114,14 +114,13 @@ def assert_same(got, want, note="", signed_zeros=True):
     assert same.all(), f"{note}: at {np.argwhere(~same)[:3].tolist()}, {got[~same][:3]} should be {want[~same][:3]}"
 
 
-def run_python(code, **environment):
-    program = "import numpy as np, qkernels as qk\n" + textwrap.dedent(code)
-    return subprocess.run(
-        [sys.executable, "-P", "-c", program], env=os.environ | environment, capture_output=True, text=True, timeout=300
-    )
+def run_python(code, prelude="", before="", **environment):
+    program = "\n".join([before, "import numpy as np, qkernels as qk", prelude, textwrap.dedent(code)])
+    command = [sys.executable, "-P", "-c", program]
+    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True, timeout=300)
 
 
-def assert_runs(code, **environment):
-    done = run_python(code, **environment)
+def assert_runs(*arguments, **keywords):
+    done = run_python(*arguments, **keywords)
     assert done.returncode == 0, done.stderr
     return done

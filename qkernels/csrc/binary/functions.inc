@@ -71,7 +71,7 @@ QK_INLINE vf32 gelu_f(vf32 x) {
   const vf32 exponent = POLYNOMIAL(a, -1, -1.15113378f, -0.458971024f, -0.0531561375f, 0.00792235974f, -0.000722887169f, 2.79811702e-05f);
   const vf32 n = (exponent + ROUNDER) - ROUNDER;
   const vf32 power = POLYNOMIAL(exponent - n, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
-  return v_fma(-a, v_scale(power, n), relu_f(x));
+  return v_fma((vf32)((vi32)-a & (a < 14)), v_scale(power, n), relu_f(x));
 }
 
 QK_INLINE vf32 elu_f(vf32 x) { return v_select_f(x > 0, x, exp_minus_one(at_most(at_least(x, -20), 0))); }
