@@ -26,12 +26,19 @@ X86 = {
     "avx2_vnni": Isa(f"{AVX2} -mavxvnni", "__m256i *v = (void *)p; *v = _mm256_dpbusd_avx_epi32(v[0], v[1], v[2])"),
     "avx512": Isa(AVX512, "__m512i *v = (void *)p; *v = _mm512_adds_epi8(v[0], v[1])"),
     "avx512_vnni": Isa(f"{AVX512} -mavx512vnni", "__m512i *v = (void *)p; *v = _mm512_dpbusd_epi32(v[0], v[1], v[2])"),
-    "avx512_bf16": Isa(f"{AVX512} -mavx512bf16", "__m512bh *v = (void *)p; *v = _mm512_cvtne2ps_pbh(*(__m512 *)p, *(__m512 *)p)"),
+    "avx512_bf16": Isa(
+        f"{AVX512} -mavx512bf16", "__m512bh *v = (void *)p; *v = _mm512_cvtne2ps_pbh(*(__m512 *)p, *(__m512 *)p)"
+    ),
 }
 ARM = {
     "neon": Isa("", "*(int32x4_t *)p = vcvtnq_s32_f32(*(float32x4_t *)p)"),
-    "neon_dotprod": Isa("-march=armv8.2-a+dotprod", "int8x16_t *v = (void *)p; *(int32x4_t *)p = vdotq_s32(*(int32x4_t *)p, v[1], v[2])"),
-    "neon_i8mm": Isa("-march=armv8.2-a+dotprod+i8mm", "int8x16_t *v = (void *)p; *(int32x4_t *)p = vmmlaq_s32(*(int32x4_t *)p, v[1], v[2])"),
+    "neon_dotprod": Isa(
+        "-march=armv8.2-a+dotprod", "int8x16_t *v = (void *)p; *(int32x4_t *)p = vdotq_s32(*(int32x4_t *)p, v[1], v[2])"
+    ),
+    "neon_i8mm": Isa(
+        "-march=armv8.2-a+dotprod+i8mm",
+        "int8x16_t *v = (void *)p; *(int32x4_t *)p = vmmlaq_s32(*(int32x4_t *)p, v[1], v[2])",
+    ),
 }
 
 PLATFORM = sysconfig.get_platform()
@@ -42,14 +49,26 @@ HEADER = "#include <immintrin.h>" if ISAS is X86 else "#include <arm_neon.h>"
 
 # These follow the user's CFLAGS, because exact results depend on them. Link-time optimization would move
 # one file's instructions into another.
-FLAGS = "-O3 -ffp-contract=off -fno-fast-math -fno-math-errno -fno-strict-aliasing -fwrapv -fno-lto -std=gnu11".split()
+FLAGS = ["-O3", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv", "-fno-lto", "-std=gnu11"]
+FLAGS += os.environ.get("QKERNELS_LAST_CFLAGS", "").split()  # such as -O1, for a quicker build with sanitizers
 FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden", "-fno-plt"]
 
 # With these passes, GCC spills the registers that the matmul kernels have counted on.
-GCC_TUNING = ["-fno-tree-pre", "-fno-code-hoisting", "-fno-tree-scev-cprop", "-fno-tree-loop-im", "-fno-unswitch-loops", "-fno-schedule-insns"]
+GCC_TUNING = [
+    "-fno-tree-pre",
+    "-fno-code-hoisting",
+    "-fno-tree-scev-cprop",
+    "-fno-tree-loop-im",
+    "-fno-unswitch-loops",
+    "-fno-schedule-insns",
+]
 
 SOURCES = sorted(Path("qkernels/csrc").glob("*/*.c"))
-HEADERS = [str(path) for pattern in ("include/**/*.h", "qkernels/csrc/*/*.h", "qkernels/csrc/*/*.inc") for path in Path().glob(pattern)]
+HEADERS = [
+    str(path)
+    for pattern in ("include/**/*.h", "qkernels/csrc/*/*.h", "qkernels/csrc/*/*.inc")
+    for path in Path().glob(pattern)
+]
 
 
 def isa_of(source: Path) -> str:
@@ -73,7 +92,11 @@ class BuildExtensions(build_ext):
         return True
 
     def build_library(self) -> str:
-        built = [name for name, isa in ISAS.items() if self.compiles(f"{HEADER}\nvoid probe(char *p) {{ {isa.probe}; }}", *isa.flags.split())]
+        built = [
+            name
+            for name, isa in ISAS.items()
+            if self.compiles(f"{HEADER}\nvoid probe(char *p) {{ {isa.probe}; }}", *isa.flags.split())
+        ]
         if missing := [name for name in ISAS if name not in built]:
             if os.environ.get("QKERNELS_RELEASE") == "1":
                 raise CompileError(f"a release needs every back end, but the compiler cannot build {missing}")
@@ -102,7 +125,9 @@ class BuildExtensions(build_ext):
         library = self.build_library()
         for extension in self.extensions:
             extension.extra_objects.append(library)
-            extension.extra_compile_args += self.flags("-O2", "-fno-builtin-memset")  # `rep stos` is slow for small objects
+            extension.extra_compile_args += self.flags(
+                "-O2", "-fno-builtin-memset"
+            )  # `rep stos` is slow for small objects
         self.parallel = True
         super().build_extensions()
 
@@ -116,7 +141,13 @@ MODULES = Extension(
     libraries=[] if PLATFORM.startswith("win") else ["m", "pthread"],
     depends=[*HEADERS, *map(str, SOURCES)],
 )
-DIRECTIVES = {"language_level": 3, "cdivision": True, "auto_pickle": False, "annotation_typing": False, "freethreading_compatible": True}
+DIRECTIVES = {
+    "language_level": 3,
+    "cdivision": True,
+    "auto_pickle": False,
+    "annotation_typing": False,
+    "freethreading_compatible": True,
+}
 
 setup(
     ext_modules=cythonize([MODULES], build_dir="build/cython", compiler_directives=DIRECTIVES),

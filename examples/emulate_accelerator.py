@@ -42,9 +42,21 @@ def mul(a: Array, b: Array, a_params: Params, b_params: Params, result: Params) 
 def add(a: Array, b: Array, a_params: Params, b_params: Params, result: Params) -> Array:
     common = 2 * max(a_params.exact_scale, b_params.exact_scale)
     shift = ("shl", HEADROOM)
-    second = qk.unary(shift, b, x_zero_point=b_params.zero_point, post_ops=[rescale(b_params.exact_scale / common)], out_dtype=np.int32)
-    steps = [rescale(a_params.exact_scale / common), ("add", second), rescale(common / (result.exact_scale * 2**HEADROOM))]
-    return qk.unary(shift, a, x_zero_point=a_params.zero_point, post_ops=steps, out_zero_point=result.zero_point, out_dtype=np.int8)
+    second = qk.unary(
+        shift,
+        b,
+        x_zero_point=b_params.zero_point,
+        post_ops=[rescale(b_params.exact_scale / common)],
+        out_dtype=np.int32,
+    )
+    steps = [
+        rescale(a_params.exact_scale / common),
+        ("add", second),
+        rescale(common / (result.exact_scale * 2**HEADROOM)),
+    ]
+    return qk.unary(
+        shift, a, x_zero_point=a_params.zero_point, post_ops=steps, out_zero_point=result.zero_point, out_dtype=np.int8
+    )
 
 
 if __name__ == "__main__":

@@ -51,7 +51,9 @@ def main() -> int:
     for name, ours, numpys in jobs():
         same = np.array_equal(ours(), numpys())
         wrong += not same
-        print(f"{name:38}{microseconds(ours):9.2f} us{microseconds(numpys):10.2f} us  {'equal' if same else 'DIFFERENT'}")
+        print(
+            f"{name:38}{microseconds(ours):9.2f} us{microseconds(numpys):10.2f} us  {'equal' if same else 'DIFFERENT'}"
+        )
     return wrong
 
 

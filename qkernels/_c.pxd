@@ -41,7 +41,7 @@ cdef extern from "qkernels/job.h" nogil:
     ctypedef struct qk_stream:
         char *data
         ptrdiff_t step, row_stride
-        bint splat, past_cache
+        bint splat, far, past_cache
     ctypedef void qk_kernel(const void *program, qk_stream *, ptrdiff_t rows, ptrdiff_t cols) noexcept
     void qk_job_init(qk_job *)
     ptrdiff_t qk_job_size(const qk_job *)
@@ -93,6 +93,7 @@ cdef extern from "qkernels/binary.h" nogil:
     void qk_chain_apply(qk_chain *, qk_step, int slot)
     void qk_chain_store(qk_chain *, int scale, int zero_point)
     const char *qk_chain_finish(qk_chain *, const qk_backend *)
+    void qk_chain_only_converts(qk_chain *, const qk_backend *, int scale, int zero_point)
     ctypedef struct qk_scan:
         qk_type type
         qk_range range

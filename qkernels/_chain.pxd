@@ -6,18 +6,18 @@ from qkernels._call cimport Call
 cdef enum Default:
     PROMOTED, QUANTIZED, DEQUANTIZED, UNCHANGED
 
-cdef struct Store:
+cdef struct Scaling:
     int scale, zero_point  # slots
 
 cdef qk_type tensor_type(Call call, int slot) noexcept
-cdef int load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except -1
+cdef Scaling load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except *
 cdef int binary_step(op) except -1
 cdef int apply(Call call, qk_step step, int slot) except -1
 cdef int rescale(Call call, int multiplier, int shift, int zero_point, rounding) except -1
 cdef (int, int) fixed_point(Call call, multiplier, shift, bint is_parameter) except *
 cdef int add_step(Call call, step, str name) except -1
 cdef int add_post_ops(Call call, post_ops) except -1
-cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
+cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
                          str zero_point_name, bint c_order=*) except *
 cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=*) except -1
 cdef object run_chain(Call call)

@@ -28,14 +28,14 @@ cdef qk_type tensor_type(Call call, int slot) noexcept:
     return QK_F32 if qk_chain_is_float(call.chain, slot) else QK_S32
 
 
-cdef int load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except -1:
+cdef Scaling load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except *:
     cdef int scale_slot = QK_NO_SLOT if scale is None else parameters.scale(call, scale, scale_name, False)
     cdef int zero_slot = parameters.zero_point(call, zero_point, zero_point_name, tensor_type(call, slot))
     call.widened |= zero_slot != QK_NO_SLOT
     if zero_slot:
         call.prefer_lanes(zero_slot, scale_slot and qk_size(tensor_type(call, slot)) <= 2)
     qk_chain_load(call.chain, slot, scale_slot, zero_slot)
-    return 0
+    return Scaling(scale_slot, zero_slot)
 
 
 cdef int binary_step(op) except -1:
@@ -171,7 +171,7 @@ cdef qk_type quantized_type(Call call, zero_point, str name) except QK_NO_TYPE:
     return QK_S8
 
 
-cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
+cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
                          str zero_point_name, bint c_order=False) except *:
     """Settles the result's dtype, checks the store's parameters against it, and binds the result."""
     cdef cnp.dtype dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
@@ -200,7 +200,7 @@ cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero
         raise TypeError(f"{subject} needs an integer result, but out or out_dtype is, or defaults to, {type_name(element)}")
     if default == DEQUANTIZED and not qk_is_float(element):
         raise TypeError(f"{call.op} needs a float result, but out or out_dtype is {type_name(element)}")
-    cdef Store slots = Store(QK_NO_SLOT, parameters.zero_point(call, zero_point, zero_point_name, element))
+    cdef Scaling slots = Scaling(QK_NO_SLOT, parameters.zero_point(call, zero_point, zero_point_name, element))
     if slots.zero_point:
         call.prefer_lanes(slots.zero_point, False)
     if scale_name is not None and default == QUANTIZED:
@@ -212,7 +212,7 @@ cdef Store choose_result(Call call, out, out_dtype, Default default, scale, zero
 
 cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=False) except -1:
     cdef Default default = PROMOTED if scale is None else QUANTIZED
-    cdef Store slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point", c_order)
+    cdef Scaling slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point", c_order)
     qk_chain_store(call.chain, slots.scale, slots.zero_point)
     return 0
 

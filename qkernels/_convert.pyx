@@ -1,14 +1,20 @@
 """Into and out of integers: each conversion is a load and a store of the chain kernel."""
 
-from qkernels._c cimport QK_NO_SLOT, qk_chain_load, qk_chain_store
+from qkernels._c cimport QK_NO_SLOT, qk_chain_finish, qk_chain_load, qk_chain_only_converts, qk_chain_store
 from qkernels._call cimport Call, Frame, begin
-from qkernels._chain cimport (DEQUANTIZED, QUANTIZED, UNCHANGED, Store, choose_result, fixed_point, load, rescale,
+from qkernels._chain cimport (DEQUANTIZED, QUANTIZED, UNCHANGED, Scaling, choose_result, fixed_point, load, rescale,
                               run_chain)
 
 import numpy as np
 
 from qkernels._interop import to_array
 from qkernels._runtime import composite
+
+
+cdef object run_conversion(Call call, Scaling slots):
+    cdef const char *kernel = qk_chain_finish(call.chain, call.runtime.backend)
+    qk_chain_only_converts(call.chain, call.runtime.backend, slots.scale, slots.zero_point)
+    return call.run(kernel)
 
 
 def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
@@ -23,9 +29,9 @@ def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, ou
     cdef Call call = begin(&frame, "quantize")
     qk_chain_load(call.chain, call.operand(x, "x"), QK_NO_SLOT, QK_NO_SLOT)
     call.fix_axis(axis, group_size)
-    cdef Store slots = choose_result(call, out, out_dtype, QUANTIZED, scale, zero_point, "scale", "zero_point")
+    cdef Scaling slots = choose_result(call, out, out_dtype, QUANTIZED, scale, zero_point, "scale", "zero_point")
     qk_chain_store(call.chain, slots.scale, slots.zero_point)
-    return run_chain(call)
+    return run_conversion(call, slots)
 
 
 def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
@@ -40,10 +46,10 @@ def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, 
     call.fix_axis(axis, group_size)
     if scale is None:
         raise TypeError("scale is None; it must be a number or an array of numbers")
-    load(call, slot, scale, zero_point, "scale", "zero_point")
+    cdef Scaling slots = load(call, slot, scale, zero_point, "scale", "zero_point")
     choose_result(call, out, out_dtype, DEQUANTIZED, None, 0, None, None)
     qk_chain_store(call.chain, QK_NO_SLOT, QK_NO_SLOT)
-    return run_chain(call)
+    return run_conversion(call, slots)
 
 
 def reorder(x, *, out=None, out_dtype=None):
@@ -76,7 +82,7 @@ def requantize(acc, multiplier, shift, zero_point=0, *, rounding="single", axis=
         raise TypeError("acc holds floats; it must hold integers (`quantize` takes floats)")
     call.fix_axis(axis, None)
     cdef (int, int) factor = fixed_point(call, multiplier, shift, True)
-    cdef Store slots = choose_result(call, out, out_dtype, QUANTIZED, None, zero_point, None, "zero_point")
+    cdef Scaling slots = choose_result(call, out, out_dtype, QUANTIZED, None, zero_point, None, "zero_point")
     rescale(call, factor[0], factor[1], slots.zero_point, rounding)
     qk_chain_store(call.chain, QK_NO_SLOT, QK_NO_SLOT)
     return run_chain(call)

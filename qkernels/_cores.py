@@ -26,7 +26,9 @@ def usable_cores(root: str = "") -> int:
     """The smaller of the affinity mask's size and the cgroup quota, rounded down to at least 1."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for folder in _cgroup_folders(root):
-        limit = _words(f"{folder}/cpu.max") or _words(f"{folder}/cpu.cfs_quota_us") + _words(f"{folder}/cpu.cfs_period_us")
+        limit = _words(f"{folder}/cpu.max") or _words(f"{folder}/cpu.cfs_quota_us") + _words(
+            f"{folder}/cpu.cfs_period_us"
+        )
         if len(limit) == 2 and limit[0].isdecimal():
             cores = min(cores, max(1, int(limit[0]) // int(limit[1])))
     return cores

@@ -19,7 +19,9 @@ def named_dtype(name: str) -> np.dtype[Any]:
     try:
         import ml_dtypes
     except ImportError:
-        raise TypeError(f"an array of {name} needs the ml_dtypes package; install it, or ask for another dtype") from None
+        raise TypeError(
+            f"an array of {name} needs the ml_dtypes package; install it, or ask for another dtype"
+        ) from None
     return np.dtype(getattr(ml_dtypes, name))
 
 

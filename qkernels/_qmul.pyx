@@ -11,7 +11,7 @@ from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, QK_QMUL_LARGEST_MULTIP
                           qk_chain_load, qk_chain_real, qk_chain_store, qk_constant, qk_job, qk_job_size,
                           qk_qmul_program, qk_type)
 from qkernels._call cimport Call, Frame, begin, run_job
-from qkernels._chain cimport QUANTIZED, Store, choose_result, run_chain
+from qkernels._chain cimport QUANTIZED, choose_result, run_chain
 
 from qkernels._interop import to_codes
 

@@ -29,7 +29,8 @@ cdef tuple find_extremes(Call call, const qk_array *layout, ptrdiff_t count):
     # Each thread needs its own accumulators, which must stay small beside the input.
     call.runtime.threads = max(1, min(qk_threads_for(&call.runtime, elements * job.nanoseconds), elements // max(count, 1) // 16))
     cdef ptrdiff_t stride = 2 * count + 16  # the gap keeps threads off each other's cache lines
-    cdef cnp.ndarray found = np.zeros(call.runtime.threads * stride, np.float32)
+    cdef cnp.npy_intp length = call.runtime.threads * stride
+    cdef cnp.ndarray found = cnp.PyArray_ZEROS(1, &length, cnp.NPY_FLOAT32, 0)
     job.operands[0], job.operands[1], job.operands[2] = job.operands[1], layout[0], layout[0]
     job.operands[1].data, job.operands[2].data = found.data, found.data + 4 * count
     job.count, job.reduces, job.copy_stride = 3, True, 4 * stride
@@ -79,7 +80,7 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     if job.group_size:
         call.result = scales, zero_points
     elif axis is None:
-        call.result = scales.ravel()[0], zero_points.ravel()[0]
+        call.result = cnp.PyArray_ToScalar(scales.data, scales), cnp.PyArray_ToScalar(zero_points.data, zero_points)
     else:
         call.result = scales.ravel(), zero_points.ravel()
     return call.finish("extremes", threads)

@@ -19,7 +19,9 @@ def _rounding(bits: int, zero_point: Any = 0) -> list[Any]:
 
 
 def _squared_errors(groups: Array, scale: Array) -> Array:
-    errors = binary("div", groups, scale, post_ops=[*_rounding(4), ("mul", scale), ("sub", groups)], out_dtype=np.float32)
+    errors = binary(
+        "div", groups, scale, post_ops=[*_rounding(4), ("mul", scale), ("sub", groups)], out_dtype=np.float32
+    )
     summed: Array = np.einsum("...kn,...kn->...n", errors, errors)
     return summed[..., None, :]
 
@@ -39,7 +41,9 @@ def _use_all_16_codes(groups: Array, scale: Array, leans_high: Array) -> None:
 
 def _choose(w: Array, bits: int, symmetric: bool, group_size: int) -> tuple[Array, Array]:
     try:
-        scale, zero_point = choose_qparams(w, np.int8 if bits == 8 else INT4_BITS, symmetric=symmetric, axis=-2, group_size=group_size)
+        scale, zero_point = choose_qparams(
+            w, np.int8 if bits == 8 else INT4_BITS, symmetric=symmetric, axis=-2, group_size=group_size
+        )
     except ValueError:
         raise ValueError("w holds NaN or inf in float32; weights must be finite") from None
     return scale, zero_point if bits == 8 else (zero_point.view(np.int8) ^ 8) - 8

@@ -54,7 +54,7 @@ cdef inline Py_ssize_t small_size(cnp.ndarray a) noexcept:
 
 cdef inline void point_at(qk_stream *stream, cnp.ndarray array) noexcept:
     stream.data, stream.step, stream.row_stride = array.data, cnp.PyArray_ITEMSIZE(array), 0
-    stream.splat = stream.past_cache = False
+    stream.splat = stream.far = stream.past_cache = False
 
 
 cdef inline bint is_apart_or_same(const qk_stream *x, const qk_stream *out, Py_ssize_t size) noexcept:

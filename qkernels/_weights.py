@@ -57,7 +57,19 @@ class PackedWeights:
     array([2., 4.], dtype=float32)
     """
 
-    __slots__ = ("_bits", "_codes", "_group_size", "_offset", "_order", "_panels", "_scale", "_shape", "_signed", "_zero", "_zero_bias")
+    __slots__ = (
+        "_bits",
+        "_codes",
+        "_group_size",
+        "_offset",
+        "_order",
+        "_panels",
+        "_scale",
+        "_shape",
+        "_signed",
+        "_zero",
+        "_zero_bias",
+    )
     __array_ufunc__ = None  # makes `ndarray @ w` come to __rmatmul__
 
     _shape: tuple[int, ...]
@@ -225,7 +237,9 @@ def _check_range(values: Array, name: str, bits: int, signed: bool) -> tuple[int
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
     if low < lowest or high >= lowest + (1 << bits):
         kind = f"{'int' if signed else 'uint'}{bits}"
-        raise ValueError(f"{name} holds {low if low < lowest else high}; it must fit {kind}, {lowest} to {lowest + (1 << bits) - 1}")
+        raise ValueError(
+            f"{name} holds {low if low < lowest else high}; it must fit {kind}, {lowest} to {lowest + (1 << bits) - 1}"
+        )
     return low, high
 
 
@@ -234,7 +248,9 @@ def _widen_nibbles(array: Array) -> Array:
 
 
 def _checked_codes(given: Any, bits: int, zero_point: Array) -> Array:
-    unsigned_first = zero_point.max(initial=0) > 127 or (bits == 4 and isinstance(given, list | tuple) and to_array(given, "codes").max(initial=0) > 7)
+    unsigned_first = zero_point.max(initial=0) > 127 or (
+        bits == 4 and isinstance(given, list | tuple) and to_array(given, "codes").max(initial=0) > 7
+    )
     codes = _widen_nibbles(to_codes(given, "codes", ("uint8", "int8") if unsigned_first else ("int8", "uint8")))
     if codes.dtype not in (np.int8, np.uint8):
         raise TypeError(f"codes has dtype {codes.dtype}; it must be int8, uint8, int4 or uint4")
@@ -250,8 +266,12 @@ def _check_shape(values: Array, name: str, shape: tuple[int, ...], group_size: i
     full = (*batch, -(-k // group_size) if group_size else 1, n)
     if values.size == 1:
         return values.reshape(())
-    if values.ndim > len(full) or any(have not in (1, want) for have, want in zip(values.shape[::-1], full[::-1], strict=False)):
-        raise ValueError(f"{name} has shape {values.shape}; for codes of shape {shape} and group_size={group_size} it must be a scalar, {(n,)} or {full}")
+    if values.ndim > len(full) or any(
+        have not in (1, want) for have, want in zip(values.shape[::-1], full[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"{name} has shape {values.shape}; for codes of shape {shape} and group_size={group_size} it must be a scalar, {(n,)} or {full}"
+        )
     return values if math.prod(shape) else np.zeros((), values.dtype)  # no weight needs them
 
 
@@ -275,7 +295,9 @@ def smallest_exact(scale: Array) -> Array:
 def _order_by_group(group_index: Any, k: int, group_size: int | None) -> Array | None:
     index, in_order = to_array(group_index, "group_index"), np.arange(k) // (group_size or max(k, 1))
     if index.dtype.kind not in "iu" or index.shape != (k,) or not np.array_equal(np.sort(index), in_order):
-        raise ValueError(f"group_index has dtype {index.dtype} and shape {index.shape}; it must be {k} integers that put group_size={group_size} rows in each group but the last")
+        raise ValueError(
+            f"group_index has dtype {index.dtype} and shape {index.shape}; it must be {k} integers that put group_size={group_size} rows in each group but the last"
+        )
     return None if np.array_equal(index, in_order) else np.argsort(index, kind="stable").astype(np.int32)
 
 
@@ -306,7 +328,11 @@ def pack_weights(
     shape, batch, signed = codes.shape, codes.shape[:-2], codes.dtype == np.int8
     zeros = _check_shape(zeros, "zero_point", shape, group_size)
     low, high = _check_range(zeros, "zero_point", 8, signed)
-    scales = None if scale is None else _Parameter.pack(smallest_exact(_real_parameter(scale, "scale", shape, group_size)), batch)
+    scales = (
+        None
+        if scale is None
+        else _Parameter.pack(smallest_exact(_real_parameter(scale, "scale", shape, group_size)), batch)
+    )
     offsets = None if offset is None else _Parameter.pack(_real_parameter(offset, "offset", shape, group_size), batch)
     order = None if group_index is None else _order_by_group(group_index, shape[-2], group_size)
 
@@ -328,7 +354,14 @@ def pack_weights(
         order,
     )
     weights = object.__new__(PackedWeights)
-    fields = {"_shape": shape, "_bits": bits, "_group_size": group_size, "_signed": signed, "_codes": packed, "_scale": scales}
+    fields = {
+        "_shape": shape,
+        "_bits": bits,
+        "_group_size": group_size,
+        "_signed": signed,
+        "_codes": packed,
+        "_scale": scales,
+    }
     fields |= {"_zero": stored_zeros, "_zero_bias": zero_bias, "_offset": offsets, "_order": order, "_panels": panels}
     for name, value in fields.items():
         object.__setattr__(weights, name, value)

@@ -49,7 +49,9 @@ def parameter(rng, shape, axis, draw):
 def scales(rng, around=0.05):
     def draw(shape):
         usual = around * rng.uniform(0.2, 3, shape) * pick(rng, [1, 1, 1, -1])
-        return np.where(rng.random(shape) < 0.2, rng.choice([0.5, 0.25, 0.1, 7], shape), usual).astype(pick(rng, FLOATS))
+        return np.where(rng.random(shape) < 0.2, rng.choice([0.5, 0.25, 0.1, 7], shape), usual).astype(
+            pick(rng, FLOATS)
+        )
 
     return draw
 
@@ -70,7 +72,10 @@ def random_step(rng, value, shape, types, zero_sign_is_open):
         multiplier, shift = (rng.integers(*span, broadcast_part(rng, shape)) for span in ((0, 2**31), (1, 63)))
         return (name, multiplier, shift, pick(rng, ["single", "double", "double_up"]))
     if name in (*ANY_VALUE, *INTEGER_VALUE, "clip"):
-        return (name, *(operand(rng, shape, integers if name in INTEGER_VALUE else types) for _ in range(1 + (name == "clip"))))
+        return (
+            name,
+            *(operand(rng, shape, integers if name in INTEGER_VALUE else types) for _ in range(1 + (name == "clip"))),
+        )
     return pick(rng, [name, (name,)])
 
 
@@ -129,7 +134,9 @@ def test_chains(backend):
             if rng.random() < 0.7:
                 keywords["out_scale"], scale = parameter(rng, main, axis, scales(rng))
         want = ref.store(value, dtype, scale, zero)
-        check(rng, function, (first, *inputs.values()), keywords | {"post_ops": steps}, want, f"case {index}", not is_open)
+        check(
+            rng, function, (first, *inputs.values()), keywords | {"post_ops": steps}, want, f"case {index}", not is_open
+        )
 
 
 def test_quantized_arithmetic(backend):
@@ -139,7 +146,9 @@ def test_quantized_arithmetic(backend):
         lhs, rhs = (scattered(rng, values(rng, broadcast_part(rng, shape), dtype)) for dtype in types[:2])
         main = np.broadcast_shapes(lhs.shape, rhs.shape)
         axis = int(rng.integers(len(main))) if main else None
-        drawn = [parameter(rng, main, axis, scales(rng, around)) for around in (0.05, 0.05, pick(rng, [0.1, 0.1, 1e-4]))]
+        drawn = [
+            parameter(rng, main, axis, scales(rng, around)) for around in (0.05, 0.05, pick(rng, [0.1, 0.1, 1e-4]))
+        ]
         zeros = [parameter(rng, main if rng.random() < 0.2 else (), axis, zero_points(rng, dtype)) for dtype in types]
         if rng.random() < 0.3:
             zeros = [(0, 0)] * 3

@@ -57,7 +57,11 @@ def to_words(fields, bits, order=None):
 
 def random_layer(bits, groups):
     rng = np.random.default_rng(bits)
-    return rng.integers(0, 1 << bits, (80, 24)), rng.integers(0, 1 << bits, (groups, 24)), np.float16(rng.standard_normal((groups, 24)))
+    return (
+        rng.integers(0, 1 << bits, (80, 24)),
+        rng.integers(0, 1 << bits, (groups, 24)),
+        np.float16(rng.standard_normal((groups, 24))),
+    )
 
 
 @pytest.mark.parametrize("bits", [4, 8])
@@ -91,10 +95,30 @@ def test_matmul_nbits_refuses_two_bits():
 def test_importers_refuse_junk_cleanly():
     words, scales = np.zeros((1, 8), np.int32), np.ones((1, 8))
     good = {
-        qk.from_gptq: {"qweight": words, "qzeros": words[:, :1], "scales": scales, "g_idx": None, "bits": 4, "group_size": 8, "version": 1},
+        qk.from_gptq: {
+            "qweight": words,
+            "qzeros": words[:, :1],
+            "scales": scales,
+            "g_idx": None,
+            "bits": 4,
+            "group_size": 8,
+            "version": 1,
+        },
         qk.from_awq: {"qweight": words[:, :1], "qzeros": words[:, :1], "scales": scales, "group_size": 1},
-        qk.from_matmul_nbits: {"b": np.zeros((1, 1, 8), u8), "scales": [1.0], "zero_points": None, "k": 16, "n": 1, "bits": 4, "block_size": 16},
-        lambda **fields: qk.from_gguf(SimpleNamespace(**fields)): {"tensor_type": "Q4_0", "shape": [32, 1], "data": np.zeros(18, u8)},
+        qk.from_matmul_nbits: {
+            "b": np.zeros((1, 1, 8), u8),
+            "scales": [1.0],
+            "zero_points": None,
+            "k": 16,
+            "n": 1,
+            "bits": 4,
+            "block_size": 16,
+        },
+        lambda **fields: qk.from_gguf(SimpleNamespace(**fields)): {
+            "tensor_type": "Q4_0",
+            "shape": [32, 1],
+            "data": np.zeros(18, u8),
+        },
     }
     for _, rng in cases(2000, "importers"):
         function = pick(rng, list(good))
@@ -106,7 +130,10 @@ def test_importers_refuse_junk_cleanly():
 
 
 def assorted(count):
-    return {f"layer.{i}.codes": qk.pack_weights(**random_weights(rng, *rng.integers(1, 40, 2), pick(rng, [(), (2,)]))) for i, rng in cases(count, "saved")}
+    return {
+        f"layer.{i}.codes": qk.pack_weights(**random_weights(rng, *rng.integers(1, 40, 2), pick(rng, [(), (2,)])))
+        for i, rng in cases(count, "saved")
+    }
 
 
 def test_round_trips(tmp_path, safetensors):
@@ -127,11 +154,14 @@ def test_files_and_pickles_of_version_1_still_open(safetensors):
     codes = np.arange(30).reshape(10, 3) % 16 - 8
     index = np.array([2, 0, 1, 0, 1, 2, 0, 1, 0, 1])
     want = {
-        "grouped": (codes - np.array([[1, 2, 3], [-1, 0, 1], [4, 4, 4]])[index]) * np.array([[0.5], [2], [-1]])[index] + 0.25,
+        "grouped": (codes - np.array([[1, 2, 3], [-1, 0, 1], [4, 4, 4]])[index]) * np.array([[0.5], [2], [-1]])[index]
+        + 0.25,
         "plain": (codes + 8) * 10,
     }
     for weights in (qk.load(DATA / "version1.safetensors"), pickle.loads((DATA / "version1.pickle").read_bytes())):
-        assert {name: w.dequantize().tolist() for name, w in weights.items()} == {name: w.tolist() for name, w in want.items()}
+        assert {name: w.dequantize().tolist() for name, w in weights.items()} == {
+            name: w.tolist() for name, w in want.items()
+        }
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, safetensors, monkeypatch):
@@ -179,7 +209,9 @@ def test_saving_keeps_modes_and_links(tmp_path, safetensors):
 def test_inconsistent_files(tmp_path, safetensors, metadata, header, tensors, message):
     header = {"shape": [2, 3], "type": "int8", "group_size": None, "arrays": ["codes", "zero_point"]} | header
     tensors = {"w.codes": np.zeros((3, 2), u8), "w.zero_point": np.zeros((), np.int8)} | tensors
-    safetensors.save_file(tensors, tmp_path / "w", {"qkernels.version": "1", "qkernels.weights": json.dumps({"w": header})} | metadata)
+    safetensors.save_file(
+        tensors, tmp_path / "w", {"qkernels.version": "1", "qkernels.weights": json.dumps({"w": header})} | metadata
+    )
     with pytest.raises(ValueError, match=message):
         qk.load(tmp_path / "w")
 

@@ -10,22 +10,38 @@ f32, i8, u8, i32 = np.float32, np.int8, np.uint8, np.int32
 TOP, BOTTOM = 2**31 - 1, -(2**31)
 
 ELEMENTWISE = {
-    "ties": (lambda x: qk.quantize(x, 0.5, 1, out_dtype=i8), [np.float16([0.25, 0.75, 1.25, -0.25, -0.75, -1.25])], i8([1, 3, 3, 1, -1, -1])),
+    "ties": (
+        lambda x: qk.quantize(x, 0.5, 1, out_dtype=i8),
+        [np.float16([0.25, 0.75, 1.25, -0.25, -0.75, -1.25])],
+        i8([1, 3, 3, 1, -1, -1]),
+    ),
     "body and tail agree": (lambda a, b: qk.ele_qmul(a, b, 0.5, 1, 1), [i8([5]), i8([1])], i8([2])),
     "nothing is fused": (lambda a, b: qk.ele_qadd(a, b, 0.1, 0.3, 1), [i8([11]), i8([-12])], i8([-2])),
     "true division": (lambda x: qk.quantize(x, 7), [f32([45.5, 87.5, 101.5])], i8([6, 12, 14])),
     "int32 stays exact": (lambda x: qk.binary("add", x, 0), [i32([16777217, TOP])], i32([16777217, TOP])),
     "overflow saturates": (lambda x: qk.reorder(x, out_dtype=i32), [f32([3e9, 2**31, -3e9])], i32([TOP, TOP, BOTTOM])),
-    "NaN and inf": (lambda x: qk.quantize(x, 0.5, 3, out_dtype=i8), [f32([np.inf, -np.inf, np.nan, 1])], i8([127, -128, 3, 5])),
+    "NaN and inf": (
+        lambda x: qk.quantize(x, 0.5, 3, out_dtype=i8),
+        [f32([np.inf, -np.inf, np.nan, 1])],
+        i8([127, -128, 3, 5]),
+    ),
     "subnormal scale": (lambda x: qk.quantize(x, 1e-39), [f32([0, 1e-39, 2e-39])], i8([0, 1, 2])),
-    "shift counts": (lambda x, n: qk.binary("shr", x, n), [i32([-5, -5, 5, 5]), i32([1, 32, 32, 33])], i32([-3, -1, 0, 0])),
+    "shift counts": (
+        lambda x, n: qk.binary("shr", x, n),
+        [i32([-5, -5, 5, 5]), i32([1, 32, 32, 33])],
+        i32([-3, -1, 0, 0]),
+    ),
     "half up": (lambda x: qk.binary("shr_half_up", x, 1), [i8([-5, 5, 3])], i8([-2, 3, 2])),
     "half away": (lambda x: qk.binary("shr_half_away", x, 1), [i8([-5, 5, 3])], i8([-3, 3, 2])),
     "half even": (lambda x: qk.binary("shr_half_even", x, 1), [i8([-5, 5, 3])], i8([-2, 2, 2])),
     "half of the lowest": (lambda x: qk.binary("shr_half_away", x, 32), [i32([BOTTOM, TOP])], i32([-1, 0])),
     "zero point past int32": (lambda x: qk.quantize(x, 1, -5, out_dtype=i32), [f32([2**31, 3e9])], i32([TOP - 4, TOP])),
     "difference past int32": (lambda q: qk.dequantize(q, 1, BOTTOM), [i32([TOP])], f32([2**32])),
-    "any byte is true": (lambda a, b: qk.binary("and", a.view(bool), b.view(bool)), [u8([2, 0, 7]), u8([4, 1, 0])], np.array([True, False, False])),
+    "any byte is true": (
+        lambda a, b: qk.binary("and", a.view(bool), b.view(bool)),
+        [u8([2, 0, 7]), u8([4, 1, 0])],
+        np.array([True, False, False]),
+    ),
 }
 
 
@@ -93,7 +109,9 @@ def test_long_sums_stay_exact_past_int32(matmul_backend):
 @pytest.mark.parametrize("compute", ["f32", "int16", "bf16", "int8"])
 def test_unusual_weights(matmul_backend, compute):
     codes = i8([[3]] * 32 + [[1]] * 3)
-    assert qk.matmul(np.ones(35), qk.pack_weights(codes, [[0.5], [2]], group_size=32), compute=compute) == pytest.approx(54)
+    assert qk.matmul(
+        np.ones(35), qk.pack_weights(codes, [[0.5], [2]], group_size=32), compute=compute
+    ) == pytest.approx(54)
     zero_column = qk.quantize_weights(f32([[0, 1], [0, 2]]))
     assert np.isfinite(zero_column.unpack()["scale"]).all()
     assert qk.matmul(f32([3, 4]), zero_column, compute=compute)[0] == 0

@@ -31,7 +31,9 @@ def random_weights(rng, k, n, batch=(), single_sum=False):
     def shape(may_group=True):
         return pick(rng, [(), (n,), (*batch, 1, n), *[(*batch, groups, n), (groups, n)] * may_group])
 
-    zero_point = pick(rng, [0, values(rng, shape(), dtype), rng.integers(low, low + (1 << bits), shape()), codes.flat[0]])
+    zero_point = pick(
+        rng, [0, values(rng, shape(), dtype), rng.integers(low, low + (1 << bits), shape()), codes.flat[0]]
+    )
     scale = (rng.standard_normal(shape(not single_sum)) / 50).astype(pick(rng, [np.float32, np.float16]))
     return {
         "codes": codes,
@@ -123,9 +125,15 @@ def test_fused_steps_equal_separate_ones(matmul_backend):
         shape, _, packed = random_problem(rng)
         x = rng.standard_normal(shape).astype(np.float32)
         product = qk.matmul(x, packed)
-        enlarged = (*pick(rng, [(), (), (2,)]), *(3 if length == 1 and rng.random() < 0.3 else length for length in product.shape))
+        enlarged = (
+            *pick(rng, [(), (), (2,)]),
+            *(3 if length == 1 and rng.random() < 0.3 else length for length in product.shape),
+        )
         bias = values(rng, broadcast_part(rng, product.shape), pick(rng, FLOATS))
-        operands = [scattered(rng, values(rng, broadcast_part(rng, enlarged), pick(rng, [*FLOATS, *INTEGERS]))) for _ in range(2)]
+        operands = [
+            scattered(rng, values(rng, broadcast_part(rng, enlarged), pick(rng, [*FLOATS, *INTEGERS])))
+            for _ in range(2)
+        ]
         steps = [("mul", operands[0]), "abs", ("add", operands[1])][: rng.integers(4)]
         dtype = pick(rng, [*FLOATS, np.int8, np.uint8, np.int32])
         scale, zero_point = (None, 0) if dtype in FLOATS else (rng.uniform(0.1, 2, product.shape[-1]), 3)
@@ -145,7 +153,9 @@ def test_weights_come_back_out(backend):
         def spread(p, k=k, parts=parts):
             return ref.ungroup(p, k, -2, parts["group_size"]) if np.ndim(p) > 1 and p.shape[-2] > 1 else p
 
-        want = ref.load(parts["codes"], spread(1 if parts["scale"] is None else parts["scale"]), spread(parts["zero_point"]))
+        want = ref.load(
+            parts["codes"], spread(1 if parts["scale"] is None else parts["scale"]), spread(parts["zero_point"])
+        )
         want = want if parts["offset"] is None else want + spread(parts["offset"])
         assert_same(packed.dequantize(), want, f"case {index}")
         columns = rng.integers(-n, n, rng.integers(5))

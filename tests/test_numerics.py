@@ -39,7 +39,9 @@ def test_every_half_float_loads_and_rounds(backend, dtype):
     wide = ref.lanes(halves)
     assert_same(qk.reorder(halves, out_dtype=f32), wide)
     ordered = np.sort(wide[np.isfinite(wide)]).astype(np.float64)
-    x = np.concatenate([neighbours((ordered[1:] + ordered[:-1]) / 2, 1), f32(SPECIAL), np.uint32([0x7F800001, 2**32 - 1]).view(f32)])
+    x = np.concatenate(
+        [neighbours((ordered[1:] + ordered[:-1]) / 2, 1), f32(SPECIAL), np.uint32([0x7F800001, 2**32 - 1]).view(f32)]
+    )
     assert_same(qk.reorder(x, out_dtype=dtype), ref.store(x, dtype))
 
 
@@ -50,14 +52,23 @@ def test_quantized_arithmetic_on_every_pair(backend, op):
         a, b = (x.view(dtype).copy() for x in np.broadcast_arrays(codes[:, None], codes))
         for scales in [(0.02, 0.03, 0.06), (0.5, 0.25, 1), (-1, 1, 1e-4), (1, 1, 1e-9), (1e-20, 1e-20, 1)]:
             keywords = dict(zip(("lhs_zero_point", "rhs_zero_point", "res_zero_point"), zero_points, strict=True))
-            assert_same(getattr(qk, f"ele_q{op}")(a, b, *scales, **keywords), ref.ele_q(op, a, b, scales, zero_points, dtype))
+            assert_same(
+                getattr(qk, f"ele_q{op}")(a, b, *scales, **keywords), ref.ele_q(op, a, b, scales, zero_points, dtype)
+            )
 
 
 @pytest.mark.parametrize("name", ref.FUNCTIONS)
 def test_float_functions_meet_their_bound(backend, name):
     count = int(400_000 * EFFORT)
     everywhere = np.linspace(0, 2**32 - 1, count).astype(np.uint32).view(f32)
-    x = np.concatenate([everywhere, np.linspace(-12, 12, count, dtype=f32), np.linspace(-110, 110, count // 4, dtype=f32), neighbours([1, 88.72284, -3], 300)])
+    x = np.concatenate(
+        [
+            everywhere,
+            np.linspace(-12, 12, count, dtype=f32),
+            np.linspace(-110, 110, count // 4, dtype=f32),
+            neighbours([1, 88.72284, -3], 300),
+        ]
+    )
     x = x[np.isfinite(x)]
     with np.errstate(all="ignore"):
         got, want = qk.unary(name, x), ref.FUNCTIONS[name](x.astype(np.float64))
@@ -128,7 +139,9 @@ def test_quantized_weights_are_no_worse_than_min_max(bits, symmetric, group_size
             packed = qk.quantize_weights(given_w, bits=bits, symmetric=symmetric, group_size=group_size)
             assert packed.group_size == (group_size or (32 if bits == 4 else None))
             size = packed.group_size or w.shape[-2]
-            scale, zero = (ref.ungroup(p, w.shape[-2], -2, size) for p in ref.choose_qparams(given_w, code, symmetric, -2, size))
+            scale, zero = (
+                ref.ungroup(p, w.shape[-2], -2, size) for p in ref.choose_qparams(given_w, code, symmetric, -2, size)
+            )
             plain = ref.load(ref.store(ref.lanes(given_w), code, scale, zero), scale, zero)
             ours, theirs = (np.square(v - given_w.astype(np.float64)).sum(-2) for v in (packed.dequantize(), plain))
             assert (ours <= theirs).all()

@@ -29,16 +29,24 @@ def onnx_operator(name, inputs, outputs, domain="", **attributes):
 
     results = [declare(f"out{i}", dtype) for i, dtype in enumerate(outputs)]
     node = helper.make_node(name, names, [result.name for result in results], domain=domain, **attributes)
-    constants = [onnx.numpy_helper.from_array(np.asarray(x), name) for x, name in zip(inputs[1:], names[1:], strict=True)]
+    constants = [
+        onnx.numpy_helper.from_array(np.asarray(x), name) for x, name in zip(inputs[1:], names[1:], strict=True)
+    ]
     graph = helper.make_graph([node], "test", [declare("in0", inputs[0].dtype)], results, constants)
-    model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)])
+    model = helper.make_model(
+        graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
+    )
     return runtime.InferenceSession(model.SerializeToString()).run(None, {"in0": inputs[0]})
 
 
 @pytest.mark.parametrize("dtype", [i8, u8, np.int16, np.uint16])
 @pytest.mark.parametrize(("shape", "group_size"), [((), None), ((70,), None), ((9, 3), 32)])
 def test_onnx_quantize_and_dequantize(rng, dtype, shape, group_size):
-    x, scale, zero = rng.standard_normal((9, 70), f32) * 9, f32(rng.uniform(0.01, 1, shape)), rng.integers(0, 100, shape).astype(dtype)
+    x, scale, zero = (
+        rng.standard_normal((9, 70), f32) * 9,
+        f32(rng.uniform(0.01, 1, shape)),
+        rng.integers(0, 100, shape).astype(dtype),
+    )
     attributes = {"axis": 1, "block_size": group_size or 0}
     (codes,) = onnx_operator("QuantizeLinear", [x, scale, zero], [dtype], **attributes)
     assert_same(qk.quantize(x, scale, zero, axis=1, group_size=group_size), codes)
@@ -55,12 +63,18 @@ def test_onnx_dynamic_quantization(rng):
 
 
 def test_onnx_integer_matmuls(matmul_backend, rng):
-    x, codes, zeros = rng.integers(0, 256, (37, 300), u8), rng.integers(0, 256, (300, 50), u8), rng.integers(120, 136, 50, u8)
+    x, codes, zeros = (
+        rng.integers(0, 256, (37, 300), u8),
+        rng.integers(0, 256, (300, 50), u8),
+        rng.integers(120, 136, 50, u8),
+    )
     (want,) = onnx_operator("MatMulInteger", [x, codes, u8(131), zeros], [i32])
     assert_same(qk.matmul(x, qk.pack_weights(codes, None, zeros), x_zero_point=131), want)
     scales = f32(rng.uniform(0.01, 0.02, 50))
     (want,) = onnx_operator("QLinearMatMul", [x, f32(0.03), u8(131), codes, scales, zeros, f32(0.9), u8(120)], [u8])
-    got = qk.matmul(x, qk.pack_weights(codes, scales, zeros), x_scale=0.03, x_zero_point=131, out_scale=0.9, out_zero_point=120)
+    got = qk.matmul(
+        x, qk.pack_weights(codes, scales, zeros), x_scale=0.03, x_zero_point=131, out_scale=0.9, out_zero_point=120
+    )
     assert np.abs(got.astype(int) - want).max() <= 1  # it folds the scales, which can move a tie
     assert (got != want).mean() < 0.002
 
@@ -69,8 +83,14 @@ def test_onnx_integer_matmuls(matmul_backend, rng):
 def test_onnx_matmul_nbits(rng, bits, zeros):
     sizes = {"k": 70, "n": 6, "bits": bits, "block_size": 32}
     inputs = [rng.integers(0, 256, (6, 3, 4 * bits), u8), rng.standard_normal(18, f32)]
-    inputs += {None: [], "packed": [rng.integers(0, 256, 6 * -(-3 * bits // 8), u8)], "floats": [f32(rng.uniform(0, 15, 18))]}[zeros]
-    (want,) = onnx_operator("MatMulNBits", [np.eye(70, dtype=f32), *inputs], [f32], "com.microsoft", K=70, N=6, bits=bits, block_size=32)
+    inputs += {
+        None: [],
+        "packed": [rng.integers(0, 256, 6 * -(-3 * bits // 8), u8)],
+        "floats": [f32(rng.uniform(0, 15, 18))],
+    }[zeros]
+    (want,) = onnx_operator(
+        "MatMulNBits", [np.eye(70, dtype=f32), *inputs], [f32], "com.microsoft", K=70, N=6, bits=bits, block_size=32
+    )
     np.testing.assert_allclose(qk.from_matmul_nbits(*inputs, **sizes).dequantize(), want, 1e-6, 1e-5)
 
 
@@ -86,15 +106,27 @@ def litert_reference(name, inputs, parameters, shape):
         return made
 
     tensors = [
-        build(schema.TensorT, shape=list(size), type=schema.TensorType.INT8, quantization=build(schema.QuantizationParametersT, scale=[scale], zeroPoint=[zero]))
+        build(
+            schema.TensorT,
+            shape=list(size),
+            type=schema.TensorType.INT8,
+            quantization=build(schema.QuantizationParametersT, scale=[scale], zeroPoint=[zero]),
+        )
         for size, (scale, zero) in zip([*(x.shape for x in inputs), shape], parameters, strict=True)
     ]
     ends, code = {"inputs": [0, 1], "outputs": [2]}, getattr(schema.BuiltinOperator, name)
     graph = build(schema.SubGraphT, tensors=tensors, operators=[build(schema.OperatorT, **ends)], **ends)
     codes = [build(schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=code, version=2)]
     builder = flatbuffers.Builder(0)
-    builder.Finish(build(schema.ModelT, version=3, operatorCodes=codes, subgraphs=[graph], buffers=[schema.BufferT()]).Pack(builder), b"TFL3")
-    interpreter = litert.Interpreter(model_content=bytes(builder.Output()), experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF)
+    builder.Finish(
+        build(schema.ModelT, version=3, operatorCodes=codes, subgraphs=[graph], buffers=[schema.BufferT()]).Pack(
+            builder
+        ),
+        b"TFL3",
+    )
+    interpreter = litert.Interpreter(
+        model_content=bytes(builder.Output()), experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF
+    )
     interpreter.allocate_tensors()
     for index, x in enumerate(inputs):
         interpreter.set_tensor(index, x)
@@ -107,7 +139,9 @@ def test_the_accelerator_example_equals_litert(backend, rng, name):
     example = runpy.run_path(str(EXAMPLES / "emulate_accelerator.py"))
     a, b = (x.astype(i8) for x in np.mgrid[-128:128, -128:128])
     for _ in range(30):
-        parameters = [example["Params"](rng.uniform(0.005, top), int(rng.integers(-128, 128))) for top in (0.1, 0.1, 0.3)]
+        parameters = [
+            example["Params"](rng.uniform(0.005, top), int(rng.integers(-128, 128))) for top in (0.1, 0.1, 0.3)
+        ]
         assert_same(example[name](a, b, *parameters), litert_reference(name.upper(), [a, b], parameters, a.shape))
 
 
@@ -135,7 +169,10 @@ def test_torch_tensors_are_shared_not_copied(torch):
 def test_torch_quantized_tensors(torch):
     x = torch.linspace(-3, 3, 24).reshape(2, 3, 4)
     per_channel = torch.quantize_per_channel(x, torch.tensor([0.1, 0.2, 0.3]), torch.tensor([1, -2, 3]), 1, torch.qint8)
-    for tensor in (per_channel, *(torch.quantize_per_tensor(x, 0.1, 7, dtype) for dtype in (torch.quint8, torch.qint32))):
+    for tensor in (
+        per_channel,
+        *(torch.quantize_per_tensor(x, 0.1, 7, dtype) for dtype in (torch.quint8, torch.qint32)),
+    ):
         assert_same(qk.dequantize(**qk.from_torch(tensor)), tensor.dequantize().numpy())
     with pytest.raises(TypeError, match="quint4x2"):
         qk.from_torch(torch.quantize_per_tensor(x, 0.1, 7, torch.quint4x2))

@@ -47,7 +47,10 @@ def test_shapes_are_those_of_numpy(x_shape, w_shape):
 
 
 def test_no_k_gives_the_bias(matmul_backend):
-    for w in (qk.quantize_weights(np.ones((0, 16))), qk.pack_weights(np.ones((0, 16), u8), np.ones((0, 16)), group_size=8)):
+    for w in (
+        qk.quantize_weights(np.ones((0, 16))),
+        qk.pack_weights(np.ones((0, 16), u8), np.ones((0, 16)), group_size=8),
+    ):
         assert_same(qk.matmul(np.ones((2, 0), u8), w, bias=2.0), np.full((2, 16), 2, f32))
         assert_same(np.ones((2, 0)) @ w, np.zeros((2, 16), f32))
         assert w.dequantize().shape == (0, 16)
@@ -55,7 +58,11 @@ def test_no_k_gives_the_bias(matmul_backend):
 
 def test_many_rows_with_zero_points(matmul_backend):
     rng = np.random.default_rng(0)
-    x, codes, zero = rng.integers(0, 256, (500, 1100), u8), rng.integers(-128, 128, (1100, 32), i8), rng.integers(0, 256, (500, 1), u8)
+    x, codes, zero = (
+        rng.integers(0, 256, (500, 1100), u8),
+        rng.integers(-128, 128, (1100, 32), i8),
+        rng.integers(0, 256, (500, 1), u8),
+    )
     assert_same(qk.matmul(x, codes, x_zero_point=zero), (x.astype(np.int32) - zero) @ codes)
 
 
@@ -86,12 +93,18 @@ def test_size_copies_and_equality(bits):
 def test_four_bit_dtypes_and_lists_as_codes():
     for dtype, row in ((int4, [-8, 7]), (uint4, [0, 15])):
         for codes in (np.array([row], dtype), [row]):
-            assert qk.pack_weights(codes, 2.0, np.array(1, dtype), bits=4).dequantize().tolist() == [[2 * (c - 1) for c in row]]
+            assert qk.pack_weights(codes, 2.0, np.array(1, dtype), bits=4).dequantize().tolist() == [
+                [2 * (c - 1) for c in row]
+            ]
 
 
 def test_scattered_groups(matmul_backend):
     rng = np.random.default_rng(0)
-    codes, scale, index = rng.integers(-8, 8, (40, 5), i8), rng.random((3, 5), f32), rng.permutation(np.arange(40) // 16)
+    codes, scale, index = (
+        rng.integers(-8, 8, (40, 5), i8),
+        rng.random((3, 5), f32),
+        rng.permutation(np.arange(40) // 16),
+    )
     w, want = qk.pack_weights(codes, scale, bits=4, group_size=16, group_index=index), ref.load(codes, scale[index])
     assert_same(w.dequantize(), want)
     assert_same(w.take([[4], [0]]), want.T[[[4], [0]]])

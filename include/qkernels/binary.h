@@ -32,9 +32,9 @@ enum {
   QK_NARROW_STEPS(X)
 #undef X
 #define X(name, type) QK_OP_##name##_from_##type,
-  QK_WIDENING_STEPS(X)
+      QK_WIDENING_STEPS(X)
 #undef X
-  QK_OP_COUNT
+          QK_OP_COUNT
 };
 _Static_assert(QK_OP_COUNT < 256, "an opcode is a byte");
 
@@ -53,7 +53,8 @@ enum { QK_MAX_POST_OPS = 32, QK_FUSED_STEPS = 4, QK_MOST_FUSED_STREAMS = 8 };
 // and each step's opcode and operand type. A fetch counts as part of its step.
 #define QK_STEP_KEY(opcode, type) (((opcode) + 1) << 4 | (type))
 #define QK_FUSED_KEY(from, converts, to, a, b, c, d) \
-  ((from) | (converts) << 4 | (to) << 5 | (uint64_t)(a) << 9 | (uint64_t)(b) << 21 | (uint64_t)(c) << 33 | (uint64_t)(d) << 45)
+  ((from) | (converts) << 4 | (to) << 5 | (uint64_t)(a) << 9 | (uint64_t)(b) << 21 | (uint64_t)(c) << 33 | \
+   (uint64_t)(d) << 45)
 
 typedef struct {
   qk_kernel *loop;
@@ -61,10 +62,17 @@ typedef struct {
   uint8_t zero_point;                 // of a QUANTIZE
 } qk_fused;
 
+// A program that only quantizes to, or dequantizes from, a type of one byte.
+typedef struct {
+  uint8_t source, scale, zero_point;  // slots
+  qk_type from, to, scale_type, zero_point_type;
+} qk_groups;
+
 typedef struct {
   int length, streams;
   int lane_bytes;  // 4, unless every step runs in narrower lanes
   qk_fused fused;
+  qk_groups groups;
   qk_instruction code[6 * QK_MAX_POST_OPS + 32];
 } qk_program;
 
@@ -104,6 +112,9 @@ void qk_chain_store(qk_chain *chain, int scale, int zero_point);
 // Picks the kernel for a stored chain whose job has its shape, and returns the kernel's name.
 const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend);
 
+// Tells a finished chain that it does no more than convert slot 1 with these parameters.
+void qk_chain_only_converts(qk_chain *chain, const qk_backend *backend, int scale, int zero_point);
+
 // A scan widens `range` to hold an array's integers or, for floats, the bits of their float32 magnitudes.
 typedef struct {
   qk_type type;
@@ -111,11 +122,12 @@ typedef struct {
 } qk_scan;
 
 typedef struct qk_binary_kernels {
-  qk_kernel *chain;   // runs a qk_program
-  qk_kernel *fused;   // runs one that has a loop of its own
+  qk_kernel *chain;                        // runs a qk_program
+  qk_kernel *fused;                        // runs one that has a loop of its own
   qk_kernel *(*find_fused)(uint64_t key);  // NULL if there is none
-  qk_kernel *lookup;  // maps the bytes of stream 1 through a table of 256
-  qk_kernel *scan;    // updates a qk_scan from stream 0
+  qk_kernel *groups;                       // runs one as a job's `short_rows`
+  qk_kernel *lookup;                       // maps the bytes of stream 1 through a table of 256
+  qk_kernel *scan;                         // updates a qk_scan from stream 0
   // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.
   // From zeros, that gives the highest and the lowest value, and any NaN wins.
   qk_kernel *extremes;

@@ -33,7 +33,7 @@ typedef struct {
 
 typedef struct {
   const qk_segment *segments;
-  ptrdiff_t start;  // in k
+  ptrdiff_t start;    // in k
   int count, length;  // of segments; in k, without the padding
 } qk_chunk;
 
@@ -65,16 +65,16 @@ typedef struct {
 typedef struct {
   const qk_weights *weights;
   const qk_chunk *chunk;
-  const qk_record *x;  // one per row
+  const qk_record *x;   // one per row
   ptrdiff_t row_tiles;  // how many times the kernel's rows there are
   ptrdiff_t panel, panels;
   qk_expanded_panel *expanded;  // from `panel` on
   char *totals;                 // from `panel` on; float32, or int32 if `exact`
   ptrdiff_t totals_stride;
   const char *column_sums;  // unless NULL, each row ends by subtracting these times its zero point
-  bool starts;  // the totals hold nothing yet
-  bool exact;   // no scales
-  bool dequantized;  // the expanded weights include their scales and offsets
+  bool starts;              // the totals hold nothing yet
+  bool exact;               // no scales
+  bool dequantized;         // the expanded weights include their scales and offsets
 } qk_tile;
 
 typedef void qk_tile_kernel(const qk_tile *tile);

@@ -11,11 +11,14 @@ typedef struct {
   ptrdiff_t step;  // bytes from one element to the next
   ptrdiff_t row_stride;
   bool splat;       // one element stands for the row; `step` is 0
-  bool past_cache;  // the job is too large to stay cached: store around the caches
+  bool far;         // the job is too large for the near caches: prefetch an input
+  bool past_cache;  // and even for the last: store the result around them
 } qk_stream;
 
 // A kernel touches only the elements that it is given, at any alignment, and may change `streams`.
 typedef void qk_kernel(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols);
+
+enum { QK_PREFETCH_AHEAD = 6144 };  // bytes
 
 QK_INLINE void qk_next_row(qk_stream *streams, int count) {
   for (int i = 0; i < count; i++) streams[i].data += streams[i].row_stride;
@@ -23,13 +26,17 @@ QK_INLINE void qk_next_row(qk_stream *streams, int count) {
 
 typedef struct {
   qk_kernel *kernel;
+  // Optional, and faster for rows of a multiple of 16 elements, up to 512, where operands 0 and 1 are dense
+  // throughout, and the others have one element per row, adjacent, or one in all.
+  qk_kernel *short_rows;
   const void *program;
   float nanoseconds;  // per element, roughly
   // Usually operand 0 is the result. In a reduction it is the input, and the others are accumulators, whose
-  // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous thread's.
+  // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous
+  // thread's.
   bool reduces;
   ptrdiff_t copy_stride;
-  int group_back;  // the group axis, in places before the last
+  int group_back;        // the group axis, in places before the last
   ptrdiff_t group_size;  // 0 without groups
   int ndim, count;
   ptrdiff_t shape[QK_MAX_RANK];
@@ -38,6 +45,7 @@ typedef struct {
 
 QK_INLINE void qk_job_init(qk_job *job) {
   job->reduces = false;
+  job->short_rows = NULL;
   job->copy_stride = job->group_size = 0;
   job->ndim = job->count = 0;
 }

@@ -30,7 +30,7 @@ typedef struct {
 } qk_matmul;
 
 typedef struct {
-  int threads;  // 0 if memory ran out
+  int threads;                           // 0 if memory ran out
   const char *engine, *source, *reason;  // `reason` is NULL if this is the engine that was asked for
 } qk_matmul_report;
 

@@ -93,7 +93,9 @@ def from_gguf(tensor: Any) -> PackedWeights:
         raise TypeError(f"tensor is a {type(tensor).__name__}; it must be one of a gguf.GGUFReader's tensors")
     kind, dims = getattr(tensor.tensor_type, "name", tensor.tensor_type), np.asarray(tensor.shape)
     if kind not in _FORMATS:
-        raise ValueError(f"tensor has type {kind}; it must be one of {', '.join(_FORMATS)} (quantize_weights takes floats)")
+        raise ValueError(
+            f"tensor has type {kind}; it must be one of {', '.join(_FORMATS)} (quantize_weights takes floats)"
+        )
     if not dims.dtype.isnative:
         raise ValueError("tensor comes from a big-endian file; convert that with gguf-convert-endian")
     form, data = _FORMATS[kind], np.ascontiguousarray(tensor.data)

@@ -18,7 +18,9 @@ _FLOATS = ()
 
 
 @composite
-def from_matmul_nbits(b: Any, scales: Any, zero_points: Any = None, *, k: int, n: int, bits: int, block_size: int) -> PackedWeights:
+def from_matmul_nbits(
+    b: Any, scales: Any, zero_points: Any = None, *, k: int, n: int, bits: int, block_size: int
+) -> PackedWeights:
     """Import the inputs and attributes of ONNX Runtime's MatMulNBits, with 4 or 8 bits.
 
     >>> b = np.full((1, 1, 8), 0x9A, np.uint8)
@@ -26,7 +28,9 @@ def from_matmul_nbits(b: Any, scales: Any, zero_points: Any = None, *, k: int, n
     array([[1. , 0.5, 1. ]], dtype=float32)
     """
     bits, _ = check_bits_and_groups(bits, None)
-    k, n, block_size = (checked_index(value, name, 1, sys.maxsize) for name, value in (("k", k), ("n", n), ("block_size", block_size)))
+    k, n, block_size = (
+        checked_index(value, name, 1, sys.maxsize) for name, value in (("k", k), ("n", n), ("block_size", block_size))
+    )
     if block_size * bits % 8:
         raise ValueError(f"block_size is {block_size}; a block must fill whole bytes")
     blocks = -(-k // block_size)
@@ -61,7 +65,9 @@ def _groups(k: int, group_size: Any) -> tuple[int, int]:
 
 
 @composite
-def from_gptq(qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int, group_size: int, version: int) -> PackedWeights:
+def from_gptq(
+    qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int, group_size: int, version: int
+) -> PackedWeights:
     """Import a GPTQ layer with 4 or 8 bits, act-order included.
 
     `version` is 1 for the checkpoint format "gptq", which stores zero points minus one, and 2 for "gptq_v2".

@@ -47,8 +47,12 @@ def _is_header(header: Any) -> bool:
     if not isinstance(header, dict) or set(header) != {"shape", "type", "group_size", "arrays"}:
         return False
     shape, names = header["shape"], header["arrays"]
-    has_shape = isinstance(shape, list) and len(shape) >= 2 and all(type(length) is int and length >= 0 for length in shape)
-    has_names = isinstance(names, list) and all(isinstance(name, str) and name in ARRAYS for name in names) and "codes" in names
+    has_shape = (
+        isinstance(shape, list) and len(shape) >= 2 and all(type(length) is int and length >= 0 for length in shape)
+    )
+    has_names = (
+        isinstance(names, list) and all(isinstance(name, str) and name in ARRAYS for name in names) and "codes" in names
+    )
     return has_shape and has_names and isinstance(header["type"], str) and header["type"] in _BITS
 
 
@@ -61,7 +65,9 @@ def from_record(version: Any, header: Any, arrays: Any) -> PackedWeights:
         raise ValueError(f"the arrays are not those that the header lists, {header['arrays']}")
     (*batch, k, n), bits = header["shape"], _BITS[header["type"]]
     try:
-        codes = unpack_last_axis(checked(arrays["codes"], "codes", ("uint8",), (*batch, n, -(-k * bits // 8))), bits)[..., :k]
+        codes = unpack_last_axis(checked(arrays["codes"], "codes", ("uint8",), (*batch, n, -(-k * bits // 8))), bits)[
+            ..., :k
+        ]
         if header["type"] == "int4":
             binary("xor", codes, 8, post_ops=[("sub", 8)], out=codes.view(np.int8))
         codes = codes if header["type"].startswith("u") else codes.view(np.int8)

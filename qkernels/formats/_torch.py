@@ -13,7 +13,9 @@ def from_torch(tensor: Any) -> dict[str, Any]:
     (array([5, 5], dtype=uint8), array([1., 1.], dtype=float32))
     """
     if not getattr(tensor, "is_quantized", False):
-        raise TypeError(f"tensor is a {type(tensor).__name__} that is not quantized; it must be a quantized torch tensor")
+        raise TypeError(
+            f"tensor is a {type(tensor).__name__} that is not quantized; it must be a quantized torch tensor"
+        )
     if str(tensor.dtype) not in ("torch.qint8", "torch.quint8", "torch.qint32"):
         raise TypeError(f"tensor has dtype {tensor.dtype}; it must be qint8, quint8 or qint32")
     codes, scheme = tensor.int_repr().numpy(), str(tensor.qscheme())

@@ -17,7 +17,9 @@ QK_INLINE vi32 load_twice(const void *from) { return (vi32)_mm256_broadcastsi128
 #include "qkernels/simd/x86.h"
 
 QK_INLINE void v_stream(void *to, vi32 v) { _mm256_stream_si256(to, (native)v); }
-QK_INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) { return (vi32)_mm256_blendv_ps((vf32)no, (vf32)yes, (vf32)mask); }
+QK_INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) {
+  return (vi32)_mm256_blendv_ps((vf32)no, (vf32)yes, (vf32)mask);
+}
 QK_INLINE bool v_all(vi32 mask) { return _mm256_movemask_ps((vf32)mask) == 0xff; }
 QK_INLINE vi32 v_round_saturated(vf32 v) { return (v_round(v) ^ (v >= 0x1p31f)) & (v == v); }
 
@@ -27,9 +29,8 @@ QK_INLINE vi32 v_round_saturated(vf32 v) { return (v_round(v) ^ (v >= 0x1p31f)) 
   v = combine(v, (__typeof__(v))_mm256_shuffle_epi32((native)v, 0xb1)); \
   return v[0];
 #define PLUS(a, b) ((a) + (b))
-QK_INLINE int32_t v_largest(vi32 v) { ACROSS(v, v_max) }
-QK_INLINE int32_t v_sum(vi32 v) { ACROSS(v, PLUS) }
-QK_INLINE float v_sum_f(vf32 v) { ACROSS(v, PLUS) }
+QK_INLINE int32_t v_largest(vi32 v){ACROSS(v, v_max)} QK_INLINE int32_t v_sum(vi32 v){ACROSS(v, PLUS)}
+QK_INLINE float v_sum_f(vf32 v){ACROSS(v, PLUS)}
 #undef PLUS
 #undef ACROSS
 
@@ -44,14 +45,15 @@ QK_INLINE vi32 v_load_u16(const void *from) { return (vi32)_mm256_cvtepu16_epi32
 QK_INLINE vf32 v_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
 QK_INLINE vi32 v_pack_f16(vf32 a, vf32 b) {
-  return (vi32)_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
+  return (vi32)_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT),
+                                _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
 }
 
 // The saturating addition sets the top bit, which makes the shuffle give 0, unless the index is in this row of 16.
 QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   vi32 found = {0};
-  QK_UNROLL for (int row = 0; row < 16; row++, index = (vi32)((vu8)index - 16))
-    found |= MM2(shuffle_epi8, load_twice(table + 16 * row), v_add_U8(index, v_int(0x70707070)));
+  QK_UNROLL for (int row = 0; row < 16; row++, index = (vi32)((vu8)index - 16)) found |=
+      MM2(shuffle_epi8, load_twice(table + 16 * row), v_add_U8(index, v_int(0x70707070)));
   return found;
 }
 
@@ -59,7 +61,8 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const native exponents = (native)v_int(0x4b004b00);
   const vi32 lane = each_16_bytes(0, 0x04040404, 0x08080808, 0x0c0c0c0c);
-  if (which < 2) return (vf32)MM2(shuffle_epi8, _mm256_blend_epi16((native)v, exponents, 0xaa), lane + 0x03020200 + which);
+  if (which < 2)
+    return (vf32)MM2(shuffle_epi8, _mm256_blend_epi16((native)v, exponents, 0xaa), lane + 0x03020200 + which);
   return (vf32)MM2(shuffle_epi8, _mm256_blend_epi16((native)v, exponents, 0x55), lane + 0x01000000 + which);
 }
 

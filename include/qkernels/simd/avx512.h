@@ -7,9 +7,12 @@
 #define MM(op) _mm512_##op
 typedef __m512i native;
 
-QK_INLINE vi32 order_two(vi32 v) { return (vi32)_mm512_permutexvar_epi64((native)(vi64){0, 2, 4, 6, 1, 3, 5, 7}, (native)v); }
+QK_INLINE vi32 order_two(vi32 v) {
+  return (vi32)_mm512_permutexvar_epi64((native)(vi64){0, 2, 4, 6, 1, 3, 5, 7}, (native)v);
+}
 QK_INLINE vi32 order_four(vi32 v) {
-  return (vi32)_mm512_permutexvar_epi32((native)(vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}, (native)v);
+  return (vi32)_mm512_permutexvar_epi32((native)(vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15},
+                                        (native)v);
 }
 QK_INLINE vi32 unorder_four(vi32 v) { return order_four(v); }
 QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32)_mm512_set4_epi32(d, c, b, a); }
@@ -27,9 +30,15 @@ QK_INLINE float v_sum_f(vf32 v) { return _mm512_reduce_add_ps(v); }
 
 #define OWN_SHORT_COPIES
 QK_INLINE __mmask64 first_bytes(ptrdiff_t bytes) { return bytes >= VBYTES ? ~0ull : (1ull << bytes) - 1; }
-QK_INLINE vi32 v_load_short(const void *from, ptrdiff_t bytes) { return (vi32)_mm512_maskz_loadu_epi8(first_bytes(bytes), from); }
-QK_INLINE void v_store_short(void *to, vi32 v, ptrdiff_t bytes) { _mm512_mask_storeu_epi8(to, first_bytes(bytes), (native)v); }
-QK_INLINE void v_copy_short(void *to, const void *from, ptrdiff_t bytes) { v_store_short(to, v_load_short(from, bytes), bytes); }
+QK_INLINE vi32 v_load_short(const void *from, ptrdiff_t bytes) {
+  return (vi32)_mm512_maskz_loadu_epi8(first_bytes(bytes), from);
+}
+QK_INLINE void v_store_short(void *to, vi32 v, ptrdiff_t bytes) {
+  _mm512_mask_storeu_epi8(to, first_bytes(bytes), (native)v);
+}
+QK_INLINE void v_copy_short(void *to, const void *from, ptrdiff_t bytes) {
+  v_store_short(to, v_load_short(from, bytes), bytes);
+}
 
 #define OWN_FLOAT_EXTREMES
 QK_INLINE vf32 v_min_f(vf32 a, vf32 b) { return _mm512_mask_min_ps(a, not_nan(a), a, b); }
@@ -87,7 +96,8 @@ QK_INLINE vu16 lookup_low_bytes(const uint8_t *table, vu16 index) {
   const native word = (native)(index >> 1);
   const native low = _mm512_permutex2var_epi16((native)v_load(table), word, (native)v_load(table + 64));
   const native high = _mm512_permutex2var_epi16((native)v_load(table + 128), word, (native)v_load(table + 192));
-  const native found = _mm512_mask_blend_epi16(_mm512_test_epi16_mask((native)index, _mm512_set1_epi16(128)), low, high);
+  const native found =
+      _mm512_mask_blend_epi16(_mm512_test_epi16_mask((native)index, _mm512_set1_epi16(128)), low, high);
   return (vu16)_mm512_mask_srli_epi16(found, _mm512_test_epi16_mask((native)index, _mm512_set1_epi16(1)), found, 8);
 }
 

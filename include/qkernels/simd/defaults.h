@@ -30,8 +30,10 @@ QK_INLINE void v_copy(char *to, const char *from, ptrdiff_t bytes) {
 
 // Copies into whole vectors, the last filled up with zeros, and then whole vectors of zeros.
 QK_INLINE void v_pad(vi32 *to, int vectors, const char *from, ptrdiff_t bytes) {
-  QK_UNROLL_4 for (int i = 0; i < vectors; i++, bytes -= VBYTES)
-    to[i] = bytes >= VBYTES ? v_load(from + i * VBYTES) : bytes > 0 ? v_load_short(from + i * VBYTES, bytes) : v_int(0);
+  QK_UNROLL_4 for (int i = 0; i < vectors; i++, bytes -= VBYTES) to[i] = bytes >= VBYTES ? v_load(from + i * VBYTES)
+                                                                         : bytes > 0
+                                                                             ? v_load_short(from + i * VBYTES, bytes)
+                                                                             : v_int(0);
 }
 
 QK_INLINE vf32 v_select_f(vi32 mask, vf32 yes, vf32 no) { return (vf32)v_select(mask, (vi32)yes, (vi32)no); }

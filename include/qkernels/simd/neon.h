@@ -55,7 +55,9 @@ QK_INLINE int32x2_t load_four_bytes(const void *from) {
   memcpy(&bytes, from, sizeof bytes);
   return (int32x2_t){bytes, 0};
 }
-QK_INLINE vi32 v_load_s8(const void *from) { return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)load_four_bytes(from)))); }
+QK_INLINE vi32 v_load_s8(const void *from) {
+  return vmovl_s16(vget_low_s16(vmovl_s8((int8x8_t)load_four_bytes(from))));
+}
 QK_INLINE vi32 v_load_u8(const void *from) {
   return (vi32)vmovl_u16(vget_low_u16(vmovl_u8((uint8x8_t)load_four_bytes(from))));
 }
@@ -87,8 +89,8 @@ NARROW(U16, u16, uint16x8_t)
 // An index beyond a table instruction's 64 bytes gives 0.
 QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   vi32 found = {0};
-  QK_UNROLL for (int start = 0; start < 256; start += 64)
-    found |= (vi32)vqtbl4q_u8(vld1q_u8_x4(table + start), (uint8x16_t)((vu8)index - (uint8_t)start));
+  QK_UNROLL for (int start = 0; start < 256; start += 64) found |=
+      (vi32)vqtbl4q_u8(vld1q_u8_x4(table + start), (uint8x16_t)((vu8)index - (uint8_t)start));
   return found;
 }
 

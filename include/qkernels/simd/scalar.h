@@ -165,7 +165,9 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 }
 
 // Byte `which` of each lane, plus 2^23. `earlier` starts as 2^23; an ISA may overwrite its low bytes to save a copy.
-QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) { return (vf32)((v >> 8 * which & 0xff) | 0x4b000000); }
+QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
+  return (vf32)((v >> 8 * which & 0xff) | 0x4b000000);
+}
 
 // Optional, for CPUs that shuffle bytes by a variable:
 //   PICK_BYTES             the size of a window of memory

@@ -1,14 +1,12 @@
 // What the interpreter and the fused loops both do to several vectors at once.
 
-enum { PREFETCH_AHEAD = 2048 };  // bytes
-
 #define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
 #define LANES_AT(i, type) load_lanes(at + (i) * LANES * qk_size(type), type)
 
 QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type type, bool past_cache) {
   const int per_store = 4 / qk_size(type);
   vectors /= per_store;
-  EACH(i) {
+  EACH (i) {
     const vi32 packed = pack_lanes(value + i * per_store, type);
     past_cache ? v_stream(to + i * VBYTES, packed) : v_store(to + i * VBYTES, packed);
   }
@@ -23,25 +21,31 @@ typedef struct {
 } quantizer;
 
 QK_INLINE quantizer prepare_quantizer(vf32 scale, vi32 zero_point) {
-  // Outside this range the factor would be infinite or subnormal; NaN sends everything to the division.
-  const float magnitude = __builtin_fabsf(scale[0]);
-  const float factor = magnitude > 0x1p-100f && magnitude < 0x1p100f ? 0x1p16f / scale[0] : __builtin_nanf("");
-  return (quantizer){scale, v_float(factor), v_to_float(zero_point * 0x10000 + 0x8004), zero_point};
+  // Outside 2^-100 to 2^100 the factor would be infinite or subnormal; NaN sends everything to the division.
+  const vi32 unusable = (vu32)v_abs(scale) - (27 << 23) > 200u << 23;
+  return (quantizer){scale, (vf32)((vi32)(0x1p16f / scale) | unusable), v_to_float(zero_point * 0x10000 + 0x8004),
+                     zero_point};
 }
 
 QK_INLINE vi32 quantize_exactly(vi32 value, vf32 scale, vi32 zero_point) {
   return add_small_i(v_round_small((vf32)value / scale), zero_point);
 }
 
-QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
+// Returns false, and changes nothing, if it is too close to call.
+QK_INLINE bool estimate_four(vi32 *value, const vf32 factor[4], const vf32 addend[4]) {
   vi32 fixed[4];
-  QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = v_round(v_fma((vf32)value[i], q->factor, q->addend));
+  QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = v_round(v_fma((vf32)value[i], factor[i], addend[i]));
   const vi32 least = v_min_U16(v_min_U16(fixed[0], fixed[1]), v_min_U16(fixed[2], fixed[3]));
-  if (__builtin_expect(v_all_have(least, 0xfff8), 1)) {
-    QK_UNROLL for (int i = 0; i < 4; i++) value[i] = fixed[i] >> 16;
-  } else {
-    QK_UNROLL for (int i = 0; i < 4; i++) value[i] = quantize_exactly(value[i], q->scale, q->zero_point);
-  }
+  if (__builtin_expect(!v_all_have(least, 0xfff8), 0)) return false;
+  QK_UNROLL for (int i = 0; i < 4; i++) value[i] = fixed[i] >> 16;
+  return true;
+}
+
+QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
+  if (estimate_four(value, (vf32[]){q->factor, q->factor, q->factor, q->factor},
+                    (vf32[]){q->addend, q->addend, q->addend, q->addend}))
+    return;
+  QK_UNROLL for (int i = 0; i < 4; i++) value[i] = quantize_exactly(value[i], q->scale, q->zero_point);
 }
 
 // Where a conversion that fails gives INT32_MIN, one look for that is cheaper than guarding four conversions.
@@ -49,7 +53,8 @@ QK_INLINE void round_four(vi32 *value) {
 #ifdef ROUND_FAILS_TO_LOWEST
   vi32 rounded[4];
   QK_UNROLL for (int i = 0; i < 4; i++) rounded[i] = v_round((vf32)value[i]);
-  if (__builtin_expect(v_all_differ(v_min(v_min(rounded[0], rounded[1]), v_min(rounded[2], rounded[3])), INT32_MIN), 1)) {
+  if (__builtin_expect(v_all_differ(v_min(v_min(rounded[0], rounded[1]), v_min(rounded[2], rounded[3])), INT32_MIN),
+                       1)) {
     QK_UNROLL for (int i = 0; i < 4; i++) value[i] = rounded[i];
     return;
   }

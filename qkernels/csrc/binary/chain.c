@@ -145,7 +145,9 @@ void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int thi
   }
 }
 
-void qk_chain_apply(qk_chain *chain, qk_step step, int slot) { qk_chain_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT); }
+void qk_chain_apply(qk_chain *chain, qk_step step, int slot) {
+  qk_chain_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT);
+}
 
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
   emit(chain, QK_OP_LOAD + type_of(chain, slot), slot);
@@ -153,7 +155,8 @@ void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
   chain->range = chain->ranges[slot];
   const bool may_overflow = !within(chain->range, (qk_range){INT16_MIN, UINT16_MAX});
   if (scale != QK_NO_SLOT && !may_overflow) make_float(chain);  // the difference is then exact in floats too
-  if (zero_point != QK_NO_SLOT) qk_chain_apply(chain, scale != QK_NO_SLOT && may_overflow ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
+  if (zero_point != QK_NO_SLOT)
+    qk_chain_apply(chain, scale != QK_NO_SLOT && may_overflow ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
   if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_mul, scale);
 }
 
@@ -184,10 +187,13 @@ static void round_for_store(qk_chain *chain, int size, int scale, int zero_point
     if (folds) zero_point = QK_NO_SLOT;
   } else {
     if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_div, scale);
-    const qk_step step = zero_point == QK_NO_SLOT ? QK_STEP_round : size < 4 ? QK_STEP_round_small : QK_STEP_round_and_add;
+    const qk_step step = zero_point == QK_NO_SLOT ? QK_STEP_round
+                         : size < 4               ? QK_STEP_round_small
+                                                  : QK_STEP_round_and_add;
     emit(chain, QK_OP_FLOAT + step, size < 4 ? QK_NO_SLOT : in_lanes(chain, zero_point, false, 0));
   }
-  if (size < 4 && zero_point != QK_NO_SLOT) emit(chain, QK_OP_INTEGER + QK_STEP_add_small, in_lanes(chain, zero_point, false, 0));
+  if (size < 4 && zero_point != QK_NO_SLOT)
+    emit(chain, QK_OP_INTEGER + QK_STEP_add_small, in_lanes(chain, zero_point, false, 0));
   chain->is_float = false;
   chain->range = ANY_INT32;
 }
@@ -196,7 +202,8 @@ void qk_chain_store(qk_chain *chain, int scale, int zero_point) {
   qk_type type = chain->job.operands[0].type;
   if (qk_is_float(type) || scale != QK_NO_SLOT) make_float(chain);
   if (type == QK_BOOL) {
-    if (chain->is_float || !within(chain->range, qk_type_range(QK_BOOL))) qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
+    if (chain->is_float || !within(chain->range, qk_type_range(QK_BOOL)))
+      qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
   } else if (chain->is_float && !qk_is_float(type)) {
     round_for_store(chain, qk_size(type), scale, zero_point);
   } else if (zero_point != QK_NO_SLOT) {

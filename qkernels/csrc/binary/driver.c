@@ -34,13 +34,19 @@ static void move_tile(const run *r, const staging *s, char *buffer, char *source
 
 static void run_tile(const run *r, char *const *origin, ptrdiff_t begin, ptrdiff_t end, ptrdiff_t rows, char *scratch) {
   const qk_plan *plan = &r->plan;
-  const ptrdiff_t *flat_strides = qk_nest_strides(plan->nest, plan->flat), *row_strides = flat_strides + plan->nest->count;
+  const ptrdiff_t *flat_strides = qk_nest_strides(plan->nest, plan->flat),
+                  *row_strides = flat_strides + plan->nest->count;
   qk_stream streams[QK_MAX_STREAMS];
   for (int i = 0; i < plan->nest->count; i++) {
     const ptrdiff_t step = plan->access[i] == QK_STAGED ? qk_size(plan->job->operands[i].type) : plan->nest->strides[i];
-    streams[i] = (qk_stream){origin[i] + (plan->access[i] == QK_DENSE ? begin * step : 0), step, rows > 1 ? row_strides[i] : 0, plan->access[i] == QK_SPLAT, plan->past_cache && plan->access[i] == QK_DENSE};
+    streams[i] = (qk_stream){origin[i] + (plan->access[i] == QK_DENSE ? begin * step : 0),
+                             step,
+                             rows > 1 ? row_strides[i] : 0,
+                             plan->access[i] == QK_SPLAT,
+                             plan->far && plan->access[i] != QK_STAGED && (!i || flat_strides[i] || row_strides[i]),
+                             plan->past_cache};
   }
-  if (!plan->staged_count) return plan->job->kernel(plan->job->program, streams, rows, end - begin);
+  if (!plan->staged_count) return plan->kernel(plan->job->program, streams, rows, end - begin);
 
   const ptrdiff_t first = begin / plan->period, periods = qk_ceil_div(end, plan->period) - first;
   for (int k = 0; k < plan->staged_count; k++) {
@@ -56,8 +62,9 @@ static void run_tile(const run *r, char *const *origin, ptrdiff_t begin, ptrdiff
     streams[i].data = scratch + s->offset + (begin - first * plan->period) * s->box.size;
     streams[i].row_stride = row_strides[i] ? held->periods * plan->period * s->box.size : 0;
   }
-  plan->job->kernel(plan->job->program, streams, rows, end - begin);
-  if (r->staged->box.is_result) move_tile(r, r->staged, scratch + r->staged->offset, origin[0] + first * flat_strides[0], periods, rows);
+  plan->kernel(plan->job->program, streams, rows, end - begin);
+  if (r->staged->box.is_result)
+    move_tile(r, r->staged, scratch + r->staged->offset, origin[0] + first * flat_strides[0], periods, rows);
 }
 
 // Finds where each operand's part of a row of tiles starts, and returns the rows in it.
@@ -65,7 +72,8 @@ static ptrdiff_t locate(const qk_plan *plan, ptrdiff_t index, int worker, char *
   const qk_nest *nest = plan->nest;
   const ptrdiff_t row = index % plan->row_tiles * plan->tile_rows;
   for (int i = 0; i < nest->count; i++)
-    origin[i] = nest->base[i] + row * qk_nest_strides(nest, plan->flat + 1)[i] + (i ? worker * plan->job->copy_stride : 0);
+    origin[i] =
+        nest->base[i] + row * qk_nest_strides(nest, plan->flat + 1)[i] + (i ? worker * plan->job->copy_stride : 0);
   index /= plan->row_tiles;
   for (int dim = plan->flat + 2; index; index /= nest->extent[dim++])
     for (int i = 0; i < nest->count; i++) origin[i] += index % nest->extent[dim] * qk_nest_strides(nest, dim)[i];
@@ -100,7 +108,8 @@ static void *prepare_staging(run *r, int threads, ptrdiff_t elements) {
   const qk_plan *plan = &r->plan;
   ptrdiff_t offset = qk_round_up(plan->staged_count * sizeof(contents), QK_LINE);
   r->scratch_stride = offset;
-  for (int i = 0; i < plan->nest->count; i++) r->scratch_stride += plan->access[i] == QK_STAGED ? buffer_bytes(plan, i) : 0;
+  for (int i = 0; i < plan->nest->count; i++)
+    r->scratch_stride += plan->access[i] == QK_STAGED ? buffer_bytes(plan, i) : 0;
   char *memory = malloc(QK_LINE + plan->staged_count * sizeof(staging) + threads * r->scratch_stride);
   if (!memory) return NULL;
   staging *s = r->staged = (staging *)qk_align(memory);
@@ -131,7 +140,8 @@ int qk_run_nest(const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {
   qk_make_plan(&r.plan, job, nest, threads);
   r.layout = runtime->backend->layout;
   r.scratch = NULL;
-  r.tasks = threads == 1 ? 1 : QK_MIN(r.plan.tiles, threads * QK_MIN(16, 1 + (ptrdiff_t)(nanoseconds / threads / 5000)));
+  r.tasks =
+      threads == 1 ? 1 : QK_MIN(r.plan.tiles, threads * QK_MIN(16, 1 + (ptrdiff_t)(nanoseconds / threads / 5000)));
   void *memory = r.plan.staged_count ? prepare_staging(&r, threads, elements) : NULL;
   if (r.plan.staged_count && !memory) return 0;
   const int used = runtime->parallel(run_task, &r, r.tasks, threads, nanoseconds);

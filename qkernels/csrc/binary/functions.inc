@@ -68,9 +68,11 @@ QK_INLINE vf32 gelu_tanh_f(vf32 x) { return gated(x, x * POLYNOMIAL(x * x, -1.59
 // relu(x) - |x| Q(|x|), with a fit of the base-2 logarithm of the normal tail Q.
 QK_INLINE vf32 gelu_f(vf32 x) {
   const vf32 a = at_most(v_abs(x), 14);
-  const vf32 exponent = POLYNOMIAL(a, -1, -1.15113378f, -0.458971024f, -0.0531561375f, 0.00792235974f, -0.000722887169f, 2.79811702e-05f);
+  const vf32 exponent =
+      POLYNOMIAL(a, -1, -1.15113378f, -0.458971024f, -0.0531561375f, 0.00792235974f, -0.000722887169f, 2.79811702e-05f);
   const vf32 n = (exponent + ROUNDER) - ROUNDER;
-  const vf32 power = POLYNOMIAL(exponent - n, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
+  const vf32 power =
+      POLYNOMIAL(exponent - n, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151765f, 0.00132647424f);
   return v_fma((vf32)((vi32)-a & (a < 14)), v_scale(power, n), relu_f(x));
 }
 

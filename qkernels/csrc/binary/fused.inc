@@ -4,6 +4,7 @@
 #include "qkernels/binary.h"
 #include "qkernels/simd/elements.h"
 #include "steps.inc"
+#include "functions.inc"
 #include "blocks.inc"
 
 enum { vectors = 4 };
@@ -11,7 +12,7 @@ enum { vectors = 4 };
 // An operand of a loop. If `in_register`, it is `splat`; else a splat is read from a buffer, with a step of 0.
 typedef struct {
   const char *at;
-  ptrdiff_t step;
+  ptrdiff_t step, ahead;  // of the prefetches
   vi32 splat;
   bool in_register;
 } cursor;
@@ -19,8 +20,8 @@ typedef struct {
 QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_register) {
   if (!size) return (cursor){0};
   if (in_register) return (cursor){.splat = v_splat(stream->data, size), .in_register = true};
-  if (!stream->splat) return (cursor){stream->data, size};
-  EACH(i) buffer[i] = v_splat(stream->data, size);
+  if (!stream->splat) return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0};
+  EACH (i) buffer[i] = v_splat(stream->data, size);
   return (cursor){(const char *)buffer};
 }
 
@@ -40,36 +41,39 @@ QK_TYPES(X)
   QK_INLINE void step_##name(vi32 *value, cursor c, ptrdiff_t col, const quantizer *q) { __VA_ARGS__; }
 #define LOAD(name, type, converts) \
   STEP(name, QK_##type | converts << 4, SIZE_##type, \
-       EACH(i) value[i] = converts ? (vi32)v_to_float(read_##type(c, col, i)) : read_##type(c, col, i))
+       EACH (i) value[i] = converts ? (vi32)v_to_float(read_##type(c, col, i)) : read_##type(c, col, i))
 #define FLOAT_STEP(name, type) \
   STEP(name##_##type, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_##type), SIZE_##type, \
-       EACH(i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(read_##type(c, col, i), QK_##type)))
+       EACH (i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(read_##type(c, col, i), QK_##type)))
 #define BARE_STEP(name) \
-  STEP(name, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_NO_TYPE), 0, EACH(i) value[i] = (vi32)name##_f((vf32)value[i]))
+  STEP(name, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_NO_TYPE), 0, \
+       EACH (i) value[i] = (vi32)name##_f((vf32)value[i]))
 #define INTEGER_STEP(name, type) \
   STEP(integer_##name##_##type, QK_STEP_KEY(QK_OP_INTEGER + QK_STEP_##name, QK_##type), SIZE_##type, \
-       EACH(i) value[i] = name##_i(value[i], read_##type(c, col, i)))
+       EACH (i) value[i] = name##_i(value[i], read_##type(c, col, i)))
 #define NARROW_STEP(name, type) \
   STEP(narrow_##name##_##type, QK_STEP_KEY(QK_OP_##name##_##type, QK_NO_TYPE), SIZE_##type, \
-       EACH(i) value[i] = v_##name##_##type(value[i], read_S32(c, col, i)))
+       EACH (i) value[i] = v_##name##_##type(value[i], read_S32(c, col, i)))
 
 STEP(none, 0, 0, )
-STEP(narrow_1, QK_NO_TYPE, 1, EACH(i) value[i] = read_S32(c, col, i))
-STEP(narrow_2, QK_NO_TYPE, 2, EACH(i) value[i] = read_S32(c, col, i))
+STEP(narrow_1, QK_NO_TYPE, 1, EACH (i) value[i] = read_S32(c, col, i))
+STEP(narrow_2, QK_NO_TYPE, 2, EACH (i) value[i] = read_S32(c, col, i))
 STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(value))
 STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, if (c.in_register) return quantize_four(value, q);
-     EACH(i) value[i] = quantize_exactly(value[i], (vf32)read_F32(c, col, i), q->zero_point))
+     EACH (i) value[i] = quantize_exactly(value[i], (vf32)read_F32(c, col, i), q->zero_point))
 #include "fused_list.h"
 
 QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
-  for (int line = 0; line < block * size && !c.in_register; line += QK_LINE) __builtin_prefetch(c.at + col * c.step + PREFETCH_AHEAD + line);
+  for (int line = 0; line < block * size && !c.in_register; line += QK_LINE)
+    __builtin_prefetch(c.at + col * c.step + c.ahead + line);
 }
 
 #define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)
 #define IS_SPLAT(k, step) &&(!k || !SIZE_OF_##step || streams[fused->slots[k]].splat)
 #define START(k, step) \
   const cursor c##k = start(&streams[fused->slots[k]], SIZE_OF_##step, buffers[k], k && splats); \
-  if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), v_splat(streams[fused->zero_point].data, 4));
+  if ((int)KEY_OF_##step == KEY_OF_quantize) \
+    q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), v_splat(streams[fused->zero_point].data, 4));
 #define APPLY(k, step) step_##step(value, c##k, col, &q);
 #define PREFETCH(k, step) prefetch(c##k, col, SIZE_OF_##step, block);
 
@@ -77,20 +81,23 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
 #define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)
 #define NAME(from, to, a, b, c, d) from##__##a##__##b##__##c##__##d##__##to
 #define DEFINE(from, to, ...) \
-  QK_INLINE void NAME(from, to##_rows, __VA_ARGS__)(const qk_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols, bool splats) { \
+  QK_INLINE void NAME(from, to##_rows, __VA_ARGS__)(const qk_program *program, qk_stream *streams, ptrdiff_t rows, \
+                                                    ptrdiff_t cols, bool splats) { \
     const qk_fused *fused = &program->fused; \
-    const int size = IS_NARROW(from) ? SIZE_OF_##from : (int)SIZE_##to, block = vectors * VBYTES / (IS_NARROW(from) ? size : 4); \
+    const int size = IS_NARROW(from) ? SIZE_OF_##from : (int)SIZE_##to, \
+              block = vectors * VBYTES / (IS_NARROW(from) ? size : 4); \
     for (;; qk_next_row(streams, program->streams)) { \
       vi32 buffers[1 + QK_FUSED_STEPS][vectors], value[vectors]; \
       quantizer q; \
       EACH_STEP(START, from, __VA_ARGS__) \
       char *result = streams[0].data; \
       ptrdiff_t next = 0; \
-      if (streams[0].past_cache && (uintptr_t)result % QK_LINE == 0) { \
+      if (streams[0].far) { \
+        const bool past_cache = streams[0].past_cache && (uintptr_t)result % QK_LINE == 0; \
         for (ptrdiff_t col = 0; col <= cols - block; col = next += block) { \
           EACH_STEP(PREFETCH, from, __VA_ARGS__) \
           EACH_STEP(APPLY, from, __VA_ARGS__) \
-          store_block(result + col * size, value, vectors, QK_##to, true); \
+          store_block(result + col * size, value, vectors, QK_##to, past_cache); \
         } \
       } \
       for (; next < cols; next += block) { \
@@ -103,7 +110,8 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
   } \
   static void NAME(from, to, __VA_ARGS__)(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) { \
     __attribute__((unused)) const qk_fused *fused = &((const qk_program *)program)->fused; \
-    if (true EACH_STEP(IS_SPLAT, from, __VA_ARGS__)) return NAME(from, to##_rows, __VA_ARGS__)(program, streams, rows, cols, true); \
+    if (true EACH_STEP(IS_SPLAT, from, __VA_ARGS__)) \
+      return NAME(from, to##_rows, __VA_ARGS__)(program, streams, rows, cols, true); \
     NAME(from, to##_rows, __VA_ARGS__)(program, streams, rows, cols, false); \
   }
 #define CASE(from, to, a, b, c, d) \

@@ -11,6 +11,10 @@ BARE_STEP(relu) BARE_STEP(round_small)
 INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
 INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
 QK_NARROW_STEPS(NARROW_STEP)
+#define ACTIVATIONS(X, ...) X(exp, __VA_ARGS__) X(tanh, __VA_ARGS__) X(sigmoid, __VA_ARGS__) X(silu, __VA_ARGS__) X(gelu, __VA_ARGS__) X(gelu_tanh, __VA_ARGS__)
+#define ACTIVATION_STEP(name, ...) BARE_STEP(name)
+#define ACTIVATION_LOOP(name, type, stored) LOOP(type, stored, name)
+ACTIVATIONS(ACTIVATION_STEP, )
 
 #define TO_FLOATS(from, ...) LOOP(from, S32, ##__VA_ARGS__) LOOP(from, F16, ##__VA_ARGS__) LOOP(from, BF16, ##__VA_ARGS__)
 #define TO_BYTES(from, ...) LOOP(from, S8, ##__VA_ARGS__) LOOP(from, U8, ##__VA_ARGS__)
@@ -23,7 +27,7 @@ QK_NARROW_STEPS(NARROW_STEP)
   TO_BYTES(from, quantize)
 
 #define FROM_FLOAT(type, stored) \
-  FROM_ANY(type) TO_INTEGERS(type) \
+  FROM_ANY(type) TO_INTEGERS(type) ACTIVATIONS(ACTIVATION_LOOP, type, stored) \
   TO_BYTES(type, quantize, integer_add_small_S32) TO_BYTES(type, mul_F32, round_small, integer_add_small_S32) \
   LOOP(type, stored, sub_##type) LOOP(type, stored, relu) LOOP(type, stored, add_##type, relu) \
   LOOP(type, stored, mul_F32, add_##type) LOOP(type, stored, mul_F32, add_##type, relu)

@@ -30,7 +30,8 @@ typedef struct {
   }
 #define DEFINE_LIGHT(name, operands, type)
 #define DEFINE_NONE(name, operands, type)
-#define X(name, operands, integers, floats) DEFINE_##integers(name##_i, operands, vi32) DEFINE_##floats(name##_f, operands, vf32)
+#define X(name, operands, integers, floats) \
+  DEFINE_##integers(name##_i, operands, vi32) DEFINE_##floats(name##_f, operands, vf32)
 QK_STEPS(X)
 #undef X
 

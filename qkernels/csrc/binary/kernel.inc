@@ -8,6 +8,7 @@
 #include "blocks.inc"
 #include "heavy.inc"
 #include "scans.inc"
+#include "groups.inc"
 
 enum { SHORT_BLOCK = 4 };  // for the end of a row; a store packs up to four vectors
 
@@ -15,30 +16,34 @@ enum { SHORT_BLOCK = 4 };  // for the end of a row; a store packs up to four vec
 enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT };
 
 #define LOADS(opcode, name, type, to) \
-  H(opcode, PLAIN, name, EACH(i) to[i] = LANES_AT(i, type)) \
-  H(opcode, SPLAT, name, const vi32 splat = splat_lanes(at, type); EACH(i) to[i] = splat) \
-  H(opcode, CONVERTING, name, EACH(i) to[i] = (vi32)lanes_as_float(LANES_AT(i, type), type)) \
-  H(opcode, CONVERTING_SPLAT, name, const vi32 splat = (vi32)lanes_as_float(splat_lanes(at, type), type); EACH(i) to[i] = splat)
+  H(opcode, PLAIN, name, EACH (i) to[i] = LANES_AT(i, type)) \
+  H(opcode, SPLAT, name, const vi32 splat = splat_lanes(at, type); EACH (i) to[i] = splat) \
+  H(opcode, CONVERTING, name, EACH (i) to[i] = (vi32)lanes_as_float(LANES_AT(i, type), type)) \
+  H(opcode, CONVERTING_SPLAT, name, const vi32 splat = (vi32)lanes_as_float(splat_lanes(at, type), type); \
+    EACH (i) to[i] = splat)
 #define TYPE_HANDLERS(type, ...) \
   LOADS(QK_OP_LOAD + QK_##type, load_##type, QK_##type, value) \
   LOADS(QK_OP_FETCH + QK_##type, fetch_##type, QK_##type, ((vi32 *)op->extra))
 
-#define WITH_0(opcode, name, type, size) H(opcode, PLAIN, name, EACH(i) value[i] = (vi32)name((type)value[i]))
+#define WITH_0(opcode, name, type, size) H(opcode, PLAIN, name, EACH (i) value[i] = (vi32)name((type)value[i]))
 #define WITH_1(opcode, name, type, size) \
-  H(opcode, PLAIN, name, EACH(i) value[i] = (vi32)name((type)value[i], (type)v_load(at + i * VBYTES))) \
-  H(opcode, SPLAT, name, const type splat = (type)v_splat(at, size); EACH(i) value[i] = (vi32)name((type)value[i], splat))
+  H(opcode, PLAIN, name, EACH (i) value[i] = (vi32)name((type)value[i], (type)v_load(at + i * VBYTES))) \
+  H(opcode, SPLAT, name, const type splat = (type)v_splat(at, size); \
+    EACH (i) value[i] = (vi32)name((type)value[i], splat))
 #define IF_LIGHT(opcode, name, operands, type) WITH_##operands(opcode, name, type, 4)
 #define IF_HEAVY(...)
 #define IF_NONE(...)
 #define STEP_HANDLERS(name, operands, integers, floats) \
   IF_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i, operands, vi32) \
-  IF_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f, operands, vf32)
+      IF_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f, operands, vf32)
 #define NARROW_HANDLERS(name, type) WITH_1(QK_OP_##name##_##type, v_##name##_##type, vi32, qk_size(QK_##type))
 
-#define WIDENING(name, type, operand) EACH(i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(operand, QK_##type))
+#define WIDENING(name, type, operand) \
+  EACH (i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(operand, QK_##type))
 #define WIDENING_HANDLERS(name, type) \
   H(QK_OP_##name##_from_##type, PLAIN, name##_from_##type, WIDENING(name, type, LANES_AT(i, QK_##type))) \
-  H(QK_OP_##name##_from_##type, SPLAT, name##_from_##type, const vi32 splat = splat_lanes(at, QK_##type); WIDENING(name, type, splat))
+  H(QK_OP_##name##_from_##type, SPLAT, name##_from_##type, const vi32 splat = splat_lanes(at, QK_##type); \
+    WIDENING(name, type, splat))
 
 // A store ends the block, and so starts the next, if there is one.
 #define STORE(type, past_cache) \
@@ -55,20 +60,23 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
   QK_STEPS(STEP_HANDLERS) \
   QK_NARROW_STEPS(NARROW_HANDLERS) \
   QK_WIDENING_STEPS(WIDENING_HANDLERS) \
-  STORE_HANDLERS(F16) STORE_HANDLERS(BF16) STORE_HANDLERS(S8) STORE_HANDLERS(U8) \
-  STORE_HANDLERS(S16) STORE_HANDLERS(U16) STORE_HANDLERS(S32) \
-  H(QK_OP_LOAD_NARROW, PLAIN, narrow, EACH(i) value[i] = v_load(at + i * VBYTES)) \
-  H(QK_OP_LOAD_NARROW, SPLAT, narrow, const vi32 splat = v_splat(at, program->lane_bytes); EACH(i) value[i] = splat) \
-  H(QK_OP_KEEP, PLAIN, keep, EACH(i) v_store(at + i * VBYTES, value[i])) \
-  H(QK_OP_QUANTIZE, SPLAT, quantize, const quantizer q = prepare_quantizer((vf32)v_splat(at, 4), v_splat(op->extra, 4)); \
-    EACH(i) if (i % 4 == 0) quantize_four(value + i, &q)) \
-  H(QK_OP_QUANTIZE, PLAIN, quantize, const vi32 zero_point = v_splat(op->extra, 4); \
-    EACH(i) value[i] = quantize_exactly(value[i], (vf32)v_load(at + i * VBYTES), zero_point)) \
-  H(OP_HEAVY, PLAIN, heavy, EACH(i) spilled[i] = value[i]; run_heavy(op->extra, streams, at, spilled, vectors); \
-    EACH(i) value[i] = spilled[i]) \
-  H(OP_PAD, PLAIN, pad, v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
-  H(OP_PREFETCH, PLAIN, prefetch, for (ptrdiff_t i = 0; i < block * op->step; i += QK_LINE) __builtin_prefetch(at + i)) \
-  H(OP_LEAVE, PLAIN, leave, goto left)
+  STORE_HANDLERS(F16) \
+  STORE_HANDLERS(BF16) STORE_HANDLERS(S8) STORE_HANDLERS(U8) STORE_HANDLERS(S16) STORE_HANDLERS(U16) \
+      STORE_HANDLERS(S32) H(QK_OP_LOAD_NARROW, PLAIN, narrow, EACH (i) value[i] = v_load(at + i * VBYTES)) \
+          H(QK_OP_LOAD_NARROW, SPLAT, narrow, const vi32 splat = v_splat(at, program->lane_bytes); \
+            EACH (i) value[i] = splat) H(QK_OP_KEEP, PLAIN, keep, EACH (i) v_store(at + i * VBYTES, value[i])) \
+              H(QK_OP_QUANTIZE, SPLAT, quantize, \
+                const quantizer q = prepare_quantizer((vf32)v_splat(at, 4), v_splat(op->extra, 4)); \
+                EACH (i) if (i % 4 == 0) quantize_four(value + i, &q)) \
+                  H(QK_OP_QUANTIZE, PLAIN, quantize, const vi32 zero_point = v_splat(op->extra, 4); \
+                    EACH (i) value[i] = quantize_exactly(value[i], (vf32)v_load(at + i * VBYTES), zero_point)) \
+                      H(OP_HEAVY, PLAIN, heavy, EACH (i) spilled[i] = value[i]; \
+                        run_heavy(op->extra, streams, at, spilled, vectors); EACH (i) value[i] = spilled[i]) \
+                          H(OP_PAD, PLAIN, pad, \
+                            v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
+                              H(OP_PREFETCH, PLAIN, prefetch, \
+                                for (ptrdiff_t i = 0; i < block * op->step; i += QK_LINE) __builtin_prefetch(at + i)) \
+                                  H(OP_LEAVE, PLAIN, leave, goto left)
 
 // An instruction, bound to its handler and its stream.
 typedef struct {
@@ -85,15 +93,20 @@ typedef enum { WHOLE, SHORT, PADDED } pass;
 // In a padded pass, arrays are read and written through `padded`.
 QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_stream *streams, const char *base,
                     handler_table handlers, char *padded) {
-#define ADD(opcode, variant, data, step, row_stride, extra) *op++ = (bound){base + handlers[opcode][variant][pass != WHOLE], data, step, row_stride, extra}
+#define ADD(opcode, variant, data, step, row_stride, extra) \
+  *op++ = (bound) { base + handlers[opcode][variant][pass != WHOLE], data, step, row_stride, extra }
   for (const qk_instruction *at = program->code; at < program->code + program->length; at++) {
     qk_stream s = streams[at->slot];
     const bool stores = at == program->code + program->length - 1, reads = at->slot != QK_NO_SLOT && s.step;
-    if (pass == WHOLE && reads && s.past_cache) ADD(OP_PREFETCH, PLAIN, s.data + PREFETCH_AHEAD, s.step, s.row_stride, NULL);
+    if (pass == WHOLE && reads && !stores && s.far)
+      ADD(OP_PREFETCH, PLAIN, s.data + QK_PREFETCH_AHEAD, s.step, s.row_stride, NULL);
     if (pass == PADDED && reads) ADD(OP_PAD, PLAIN, s.data, s.step, s.row_stride, NULL);
     if (pass == PADDED && (reads || stores)) s = (qk_stream){.data = padded};
     int variant = (at->slot != QK_NO_SLOT && s.splat) + CONVERTING * at->to_float;
-    if (stores) variant = pass == WHOLE && s.past_cache && ((uintptr_t)s.data | (uintptr_t)s.row_stride) % QK_LINE == 0 ? STREAMING : PLAIN;
+    if (stores)
+      variant = pass == WHOLE && s.past_cache && ((uintptr_t)s.data | (uintptr_t)s.row_stride) % QK_LINE == 0
+                    ? STREAMING
+                    : PLAIN;
     if (at->opcode < QK_OP_LOAD && heavy_steps[at->opcode])
       ADD(OP_HEAVY, PLAIN, s.data, s.step, s.row_stride, at);
     else
@@ -110,7 +123,8 @@ static bool is_in_place(const qk_program *program, const qk_stream *streams) {
 }
 
 static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
-#define H(opcode, variant, name, ...) [opcode][variant] = {&&name##_##variant - &&left, &&name##_##variant##_short - &&left},
+#define H(opcode, variant, name, ...) \
+  [opcode][variant] = {&&name##_##variant - &&left, &&name##_##variant##_short - &&left},
   static handler_table handlers = {HANDLERS};
 #undef H
   const qk_program *program = code;
@@ -134,7 +148,9 @@ static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrd
   at = op->data + row * op->row_stride + col * op->step; \
   goto * op->handler;
 left:
-  if (first == padded_ops) v_copy(streams[0].data + row * streams[0].row_stride + (cols - ragged) * streams[0].step, (char *)padded, ragged * streams[0].step);
+  if (first == padded_ops)
+    v_copy(streams[0].data + row * streams[0].row_stride + (cols - ragged) * streams[0].step, (char *)padded,
+           ragged * streams[0].step);
   if (col >= cols) {
     if (++row == rows) return;
     col = 0;
@@ -157,12 +173,13 @@ left:
     op++; \
     JUMP \
   }
-  HANDLERS
+      HANDLERS
 #undef H
 }
 
 // Rows shorter than a block go through buffers.
-static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t col, ptrdiff_t count, ptrdiff_t block) {
+static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t col,
+                             ptrdiff_t count, ptrdiff_t block) {
   vi32 padded[QK_MOST_FUSED_STREAMS][SHORT_BLOCK];
   qk_stream ends[QK_MOST_FUSED_STREAMS];
   for (ptrdiff_t row = 0; row < rows; row++) {
@@ -173,7 +190,8 @@ static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrd
       ends[i] = (qk_stream){.data = step ? (char *)padded[i] : at, .splat = !step};
     }
     program->fused.loop(program, ends, 1, block);
-    v_copy(streams[0].data + row * streams[0].row_stride + col * streams[0].step, (char *)padded[0], count * streams[0].step);
+    v_copy(streams[0].data + row * streams[0].row_stride + col * streams[0].step, (char *)padded[0],
+           count * streams[0].step);
   }
 }
 
@@ -201,4 +219,4 @@ static void run_lookup(const void *table, qk_stream *streams, ptrdiff_t rows, pt
 }
 
 qk_kernel *FIND_FUSED(uint64_t key);
-const qk_binary_kernels KERNELS = {run_chain, run_fused, FIND_FUSED, run_lookup, run_scan, run_extremes};
+const qk_binary_kernels KERNELS = {run_chain, run_fused, FIND_FUSED, run_groups, run_lookup, run_scan, run_extremes};

@@ -1,14 +1,15 @@
 #include "plan.h"
 
 enum {
-  SHORTEST_RUN = 256,       // elements; shorter runs join the next loop
-  LONGEST_PATTERN = 4096,   // elements; up to this, a repeating operand is worth unrolling once
-  WHOLE_BLOCKS = 256,       // elements; a multiple of every kernel's block
-  STAGING_BYTES = 16 << 10, // all buffers together, so that they stay in the first-level cache
+  SHORTEST_RUN = 256,        // elements; shorter runs join the next loop
+  LONGEST_PATTERN = 4096,    // elements; up to this, a repeating operand is worth unrolling once
+  WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
+  STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
-  TRANSPOSED_BYTES = 128,   // of each row of a transposed operand, per tile
-  UNSTAGED_TILE = 16 << 10, // elements
-  CACHE_BYTES = 24 << 20,  // a job that moves more pushes its own result out of a last-level cache
+  TRANSPOSED_BYTES = 128,    // of each row of a transposed operand, per tile
+  UNSTAGED_TILE = 16 << 10,  // elements
+  NEAR_BYTES = 4 << 20,      // up to this, the CPU prefetches well enough by itself
+  CACHE_BYTES = 24 << 20,    // a job that moves more pushes its own result out of a last-level cache
 };
 
 static ptrdiff_t stride(const qk_plan *plan, int dim, int operand) { return qk_nest_strides(plan->nest, dim)[operand]; }
@@ -37,12 +38,37 @@ static bool only_repeats(const qk_plan *plan) {
   return bytes <= LONGEST_PATTERN * 4;
 }
 
+// Beyond what any cache holds, the figure does not matter.
+static ptrdiff_t bytes_of(const qk_plan *plan, int operand) {
+  ptrdiff_t bytes = size(plan, operand);
+  for (int dim = 0; dim < plan->nest->ndim; dim++) bytes *= stride(plan, dim, operand) ? plan->nest->extent[dim] : 1;
+  return QK_MIN(bytes, CACHE_BYTES + 1);
+}
+
+static ptrdiff_t bytes_moved(const qk_plan *plan) {
+  ptrdiff_t total = 0;
+  for (int i = 0; i < plan->nest->count; i++) total += bytes_of(plan, i);
+  return total;
+}
+
+static bool has_short_rows(const qk_plan *plan) {
+  const ptrdiff_t cols = plan->nest->extent[0];
+  if (!plan->job->short_rows || cols % 16 || cols > 512 || plan->nest->extent[1] < 8) return false;
+  for (int i = 0; i < plan->nest->count; i++) {
+    const bool per_row =
+        access_over(plan, 0, i) == QK_SPLAT && (!stride(plan, 1, i) || stride(plan, 1, i) == size(plan, i));
+    if (i < 2 ? access_over(plan, 1, i) != QK_DENSE : !per_row) return false;
+  }
+  return size(plan, 0) == 1 || bytes_moved(plan) <= CACHE_BYTES;  // it does not store around the caches
+}
+
 static void choose_run(qk_plan *plan) {
   const qk_nest *nest = plan->nest;
   plan->flat = 0;
   plan->period = 1;
   // Accumulators cannot be staged, so reductions deal with short rows themselves.
-  const bool flattens = !plan->job->reduces || nest->count == 1;
+  plan->kernel = has_short_rows(plan) ? plan->job->short_rows : plan->job->kernel;
+  const bool flattens = plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1);
   while (flattens && plan->flat + 1 < nest->ndim && plan->period * nest->extent[plan->flat] < SHORTEST_RUN)
     plan->period *= nest->extent[plan->flat++];
   if (flattens && !plan->flat && nest->extent[0] <= LONGEST_PATTERN && nest->extent[1] >= 64 && only_repeats(plan))
@@ -56,16 +82,6 @@ static int transposed_loop(const qk_plan *plan, int operand) {
   for (int dim = 1; dim < plan->nest->ndim; dim++)
     if (qk_abs(stride(plan, dim, operand)) == size(plan, operand)) return dim;
   return 0;
-}
-
-static ptrdiff_t bytes_moved(const qk_plan *plan) {
-  ptrdiff_t total = 0;
-  for (int i = 0; i < plan->nest->count; i++) {
-    ptrdiff_t bytes = size(plan, i);
-    for (int dim = 0; dim < plan->nest->ndim; dim++) bytes *= stride(plan, dim, i) ? plan->nest->extent[dim] : 1;
-    total += QK_MIN(bytes, CACHE_BYTES + 1);
-  }
-  return total;
 }
 
 // It has the most accesses that could straddle cache lines.
@@ -89,7 +105,8 @@ static bool fit_transposed(qk_plan *plan, qk_nest *nest, ptrdiff_t staged_bytes)
     if (!dim || dim < plan->flat) continue;
     const ptrdiff_t most = MOST_STAGING_BYTES / staged_bytes, across = TRANSPOSED_BYTES / size(plan, i);
     if (dim == plan->flat) {
-      plan->tile_cols = plan->period * QK_MIN(qk_round_up(qk_ceil_div(plan->tile_cols, plan->period), across), QK_MAX(1, most / plan->period));
+      plan->tile_cols = plan->period * QK_MIN(qk_round_up(qk_ceil_div(plan->tile_cols, plan->period), across),
+                                              QK_MAX(1, most / plan->period));
     } else {
       qk_nest_swap(nest, dim, plan->flat + 1);
       plan->tile_rows = QK_MIN(across, nest->extent[plan->flat + 1]);
@@ -119,15 +136,23 @@ void qk_make_plan(qk_plan *plan, const qk_job *job, qk_nest *nest, int threads) 
     rows_repeat &= !stride(plan, plan->flat + 1, i);
   }
   const ptrdiff_t *rows = &nest->extent[plan->flat + 1];
-  const ptrdiff_t budget = staged_bytes ? STAGING_BYTES / staged_bytes : threads > 1 ? UNSTAGED_TILE : 64 * UNSTAGED_TILE;
+  const ptrdiff_t budget = staged_bytes  ? STAGING_BYTES / staged_bytes
+                           : threads > 1 ? UNSTAGED_TILE
+                                         : 64 * UNSTAGED_TILE;
   plan->tile_cols = QK_MAX(WHOLE_BLOCKS, budget / WHOLE_BLOCKS * WHOLE_BLOCKS);
   plan->tile_rows = QK_MAX(1, budget / plan->span);
-  if (staged_bytes && rows_repeat) plan->tile_rows = QK_MAX(plan->tile_rows, 16);  // the buffers are filled once for all
+  if (staged_bytes && rows_repeat)
+    plan->tile_rows = QK_MAX(plan->tile_rows, 16);  // the buffers are filled once for all
   const bool transposes = staged_bytes && fit_transposed(plan, nest, staged_bytes);
   plan->tile_rows = QK_MIN(plan->tile_rows, *rows);
 
-  const bool dense_result = !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)nest->base[0] % size(plan, 0) == 0;
-  plan->past_cache = dense_result && plan->span >= SHORTEST_RUN && bytes_moved(plan) > CACHE_BYTES && !is_in_place(nest);
+  const bool dense_result =
+      !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)nest->base[0] % size(plan, 0) == 0;
+  const ptrdiff_t moved = bytes_moved(plan);
+  plan->past_cache = dense_result && plan->kernel == job->kernel && plan->span >= SHORTEST_RUN && moved > CACHE_BYTES &&
+                     !is_in_place(nest);
+  // Prefetching slows a job that mostly waits for the lines of its result.
+  plan->far = plan->past_cache || (moved > NEAR_BYTES && (job->reduces || moved >= 2 * bytes_of(plan, 0)));
   plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
   plan->aligned = plan->past_cache ? 0 : widest_array(plan);
   if (plan->aligns && plan->tile_rows > 1 && stride(plan, plan->flat + 1, plan->aligned) % QK_LINE) {

@@ -12,12 +12,13 @@ typedef enum { QK_DENSE, QK_SPLAT, QK_STAGED } qk_access;
 typedef struct {
   const qk_job *job;
   const qk_nest *nest;
+  qk_kernel *kernel;
   int flat;
   ptrdiff_t period;  // elements in the loops below `flat`
   ptrdiff_t span, tile_cols, tile_rows, col_tiles, row_tiles, tiles;
   bool aligns;  // tiles start on the cache lines of operand `aligned`
   int aligned;
-  bool past_cache;
+  bool far, past_cache;
   int staged_count;
   uint8_t access[QK_MAX_OPERANDS];
 } qk_plan;
@@ -32,7 +33,8 @@ QK_INLINE ptrdiff_t qk_head(const qk_plan *plan, char *const *origin) {
 
 // The most steps of loop `flat` that a tile touches.
 QK_INLINE ptrdiff_t qk_periods_per_tile(const qk_plan *plan) {
-  const ptrdiff_t straddling = plan->aligns ? qk_ceil_div(plan->tile_cols, plan->period) + 1 : plan->tile_cols / plan->period;
+  const ptrdiff_t straddling =
+      plan->aligns ? qk_ceil_div(plan->tile_cols, plan->period) + 1 : plan->tile_cols / plan->period;
   return QK_MIN(straddling, plan->nest->extent[plan->flat]);
 }
 

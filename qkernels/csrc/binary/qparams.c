@@ -26,9 +26,11 @@ bool qk_choose_qparams(const float *highs, const float *lows, ptrdiff_t count, q
     const vf32 high = (vf32)bits[0], low = (vf32)(bits[1] & bits[1] >> 31), width = high - low;
     finite &= (high < __builtin_inff()) & (low > -__builtin_inff());
     vf32 scale = symmetric ? v_at_least(high, -low) / half_steps : width / steps;
-    if (!v_all(scale < __builtin_inff())) scale = v_select_f(scale < __builtin_inff(), scale, (high / 2 - low / 2) / (steps / 2));
+    if (!v_all(scale < __builtin_inff()))
+      scale = v_select_f(scale < __builtin_inff(), scale, (high / 2 - low / 2) / (steps / 2));
     scale = v_select_f(width == 0, v_float(1), v_at_least(scale, v_float(0x1p-126f)));
-    const vf32 zero_point = symmetric ? v_float(lowest + half_steps + 1) : v_at_most(lowest - low / scale, v_float(highest));
+    const vf32 zero_point =
+        symmetric ? v_float(lowest + half_steps + 1) : v_at_most(lowest - low / scale, v_float(highest));
     const vi32 rounded = v_round(zero_point) & stored_bits;
     const vi32 packed = size == 1 ? v_pack_u8((vi32[4]){rounded}) : v_pack_u16(rounded, rounded);
     v_copy((char *)(scales + i), (const char *)&scale, 4 * lanes);

@@ -48,7 +48,9 @@ QK_INLINE extremes widen(extremes e, vi32 lanes, qk_type type) {
   return (extremes){v_max(e.high, bits), v_max_unsigned(e.low, bits)};
 }
 
-QK_INLINE extremes merge(extremes a, extremes b) { return (extremes){v_max(a.high, b.high), v_max_unsigned(a.low, b.low)}; }
+QK_INLINE extremes merge(extremes a, extremes b) {
+  return (extremes){v_max(a.high, b.high), v_max_unsigned(a.low, b.low)};
+}
 
 // Each row has one pair of accumulators.
 QK_INLINE void extremes_of_rows(qk_type type, const qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
@@ -59,9 +61,14 @@ QK_INLINE void extremes_of_rows(qk_type type, const qk_stream *streams, ptrdiff_
     extremes e = {0};
     ptrdiff_t col = 0;
     if (cols >= 8 * LANES) {
-      extremes parts[4] = {0};
-      for (; col + 4 * LANES <= cols; col += 4 * LANES)
-        QK_UNROLL for (int i = 0; i < 4; i++) parts[i] = widen(parts[i], load_lanes(from + (col + i * LANES) * qk_size(type), type), type);
+      extremes parts[4] = {widen(e, load_lanes(from, type), type)};
+      // After that first vector, we may start again wherever loads stop straddling cache lines.
+      for (col = -(uintptr_t)from % (LANES * qk_size(type)) / qk_size(type); col + 4 * LANES <= cols; col += 4 * LANES)
+        QK_UNROLL for (int i = 0; i < 4; i++) {
+          const char *at = from + (col + i * LANES) * qk_size(type);
+          if (i * LANES * qk_size(type) % QK_LINE == 0 && x.far) __builtin_prefetch(at + QK_PREFETCH_AHEAD);
+          parts[i] = widen(parts[i], load_lanes(at, type), type);
+        }
       e = merge(merge(parts[0], parts[1]), merge(parts[2], parts[3]));
     }
     for (; col < cols; col += LANES) e = widen(e, load_some_lanes(from + col * qk_size(type), type, cols - col), type);
@@ -97,12 +104,13 @@ static void run_extremes(const void *type, qk_stream *streams, ptrdiff_t rows, p
   if (!streams[1].splat && streams[1].step != 4) {  // accumulators that lie apart: each element becomes a row
     for (; rows--; qk_next_row(streams, 3)) {
       qk_stream turned[3];
-      for (int i = 0; i < 3; i++) turned[i] = (qk_stream){streams[i].data, 0, streams[i].step, true, false};
+      for (int i = 0; i < 3; i++) turned[i] = (qk_stream){streams[i].data, 0, streams[i].step, true};
       run_extremes(type, turned, cols, 1);
     }
     return;
   }
-#define BODY(type) streams[1].splat ? extremes_of_rows(type, streams, rows, cols) : extremes_of_columns(type, streams, rows, cols)
+#define BODY(type) \
+  streams[1].splat ? extremes_of_rows(type, streams, rows, cols) : extremes_of_columns(type, streams, rows, cols)
   FOR_TYPE(*(const qk_type *)type)
 #undef BODY
 }

@@ -14,7 +14,8 @@ static bool fits(const qk_chain *chain, int slot, qk_type type) {
   if (slot >= QK_TEMPORARY) return false;
   if (!qk_chain_is_constant(chain, slot)) return chain->job.operands[slot].type == type;
   const qk_range range = qk_type_range(type);
-  return !qk_chain_is_float(chain, slot) && chain->ranges[slot].low >= range.low && chain->ranges[slot].high <= range.high;
+  return !qk_chain_is_float(chain, slot) && chain->ranges[slot].low >= range.low &&
+         chain->ranges[slot].high <= range.high;
 }
 
 // Keeps 8- and 16-bit values in their own lanes. That saturates earlier than the store would, which is the same
@@ -37,12 +38,15 @@ static bool narrow(qk_chain *chain) {
     if (code->opcode >= QK_OP_FETCH && code->opcode < QK_OP_STORE) code++;
     if (code->opcode >= QK_OP_FLOAT || compared) return false;
     qk_step step = (qk_step)(code->opcode - QK_OP_INTEGER);
-    if (type == QK_BOOL && step == QK_STEP_ne && code + 1 == last && qk_chain_is_constant(chain, slot) && !chain->constants[slot].integer) break;
+    if (type == QK_BOOL && step == QK_STEP_ne && code + 1 == last && qk_chain_is_constant(chain, slot) &&
+        !chain->constants[slot].integer)
+      break;
     if (step == QK_STEP_relu) slot = qk_chain_integer(chain, 0), step = QK_STEP_max;
     if (step == QK_STEP_add_small) step = QK_STEP_add;
     if (step == QK_STEP_sub_small) step = QK_STEP_sub;
     const int opcode = narrow_opcode(step, type);
-    if (opcode < 0 || !fits(chain, slot, type) || (saturated && step != QK_STEP_min && step != QK_STEP_max)) return false;
+    if (opcode < 0 || !fits(chain, slot, type) || (saturated && step != QK_STEP_min && step != QK_STEP_max))
+      return false;
     saturated |= step == QK_STEP_add || step == QK_STEP_sub;
     compared = qk_is_comparison(step);
     narrowed[length++] = (qk_instruction){.opcode = (uint8_t)opcode, .slot = (uint8_t)slot};
@@ -71,7 +75,8 @@ static bool fuse(qk_chain *chain, const qk_backend *backend) {
   const bool narrow = code->opcode == QK_OP_LOAD_NARROW;
   if (chain->job.count > QK_MOST_FUSED_STREAMS) return false;
   for (int slot = 1; slot < chain->job.count; slot++)
-    if (qk_size(operands[slot].type) > (narrow && !qk_chain_is_constant(chain, slot) ? chain->program.lane_bytes : 4)) return false;
+    if (qk_size(operands[slot].type) > (narrow && !qk_chain_is_constant(chain, slot) ? chain->program.lane_bytes : 4))
+      return false;
   bool converts = code->to_float;
   int opcodes[1 + QK_FUSED_STEPS], count = 0;
   for (; code < last; code++, count++) {
@@ -82,16 +87,20 @@ static bool fuse(qk_chain *chain, const qk_backend *backend) {
     opcodes[count] = without_widening(code->opcode);
   }
   // Loops are listed with the float32 operand second.
-  const bool commutes = count > 1 && (opcodes[1] == QK_OP_FLOAT + QK_STEP_add || opcodes[1] == QK_OP_FLOAT + QK_STEP_mul);
+  const bool commutes =
+      count > 1 && (opcodes[1] == QK_OP_FLOAT + QK_STEP_add || opcodes[1] == QK_OP_FLOAT + QK_STEP_mul);
   if (commutes && operands[fused->slots[0]].type == QK_F32) {
     const uint8_t other = fused->slots[1];
     if (operands[other].type != QK_F32) fused->slots[1] = fused->slots[0], fused->slots[0] = other;
     converts = !qk_is_float(operands[other].type);
   }
   uint64_t steps[1 + QK_FUSED_STEPS] = {0};
-  for (int i = 1; i < count; i++) steps[i] = QK_STEP_KEY(opcodes[i], narrow || !fused->slots[i] ? QK_NO_TYPE : operands[fused->slots[i]].type);
-  const int from = narrow ? QK_NO_TYPE : (int)operands[fused->slots[0]].type, to = narrow ? chain->program.lane_bytes : last->opcode - QK_OP_STORE;
-  return (fused->loop = backend->binary->find_fused(QK_FUSED_KEY(from, converts, to, steps[1], steps[2], steps[3], steps[4])));
+  for (int i = 1; i < count; i++)
+    steps[i] = QK_STEP_KEY(opcodes[i], narrow || !fused->slots[i] ? QK_NO_TYPE : operands[fused->slots[i]].type);
+  const int from = narrow ? QK_NO_TYPE : (int)operands[fused->slots[0]].type,
+            to = narrow ? chain->program.lane_bytes : last->opcode - QK_OP_STORE;
+  return (fused->loop =
+              backend->binary->find_fused(QK_FUSED_KEY(from, converts, to, steps[1], steps[2], steps[3], steps[4])));
 }
 
 static float nanoseconds_per_element(const qk_chain *chain) {
@@ -143,4 +152,15 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
     return narrowed ? "fused_narrow" : "fused";
   }
   return narrowed ? "chain_narrow" : tabulate(chain, backend) ? "lookup" : "chain";
+}
+
+void qk_chain_only_converts(qk_chain *chain, const qk_backend *backend, int scale, int zero_point) {
+  const qk_array *operands = chain->job.operands;
+  const qk_type from = operands[1].type, to = operands[0].type, code = qk_is_float(to) ? from : to,
+                real = qk_is_float(to) ? to : from;
+  if (chain->job.program != &chain->program || qk_size(code) != 1 || code == QK_BOOL || real > QK_BF16) return;
+  if (qk_chain_is_constant(chain, scale)) return;  // the store may have turned it into its reciprocal
+  chain->program.groups = (qk_groups){
+      1, scale, zero_point, from, to, operands[scale].type, zero_point ? operands[zero_point].type : QK_S32};
+  chain->job.short_rows = backend->binary->groups;
 }

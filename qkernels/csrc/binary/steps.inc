@@ -78,8 +78,12 @@ QK_INLINE vi32 select_f(vf32 a, vf32 b, vf32 condition) { return select_i((vi32)
 // Halves convert exactly, so a sum or difference beyond int32 is still rounded only once.
 QK_INLINE vf32 to_float_i(vi32 a) { return v_to_float(a); }
 QK_INLINE vf32 join_halves(vi32 high, vi32 low) { return v_to_float(high) * 0x1p16f + v_to_float(low); }
-QK_INLINE vf32 add_to_float_i(vi32 a, vi32 b) { return join_halves((a >> 16) + (b >> 16), (a & 0xffff) + (b & 0xffff)); }
-QK_INLINE vf32 sub_to_float_i(vi32 a, vi32 b) { return join_halves((a >> 16) - (b >> 16), (a & 0xffff) - (b & 0xffff)); }
+QK_INLINE vf32 add_to_float_i(vi32 a, vi32 b) {
+  return join_halves((a >> 16) + (b >> 16), (a & 0xffff) + (b & 0xffff));
+}
+QK_INLINE vf32 sub_to_float_i(vi32 a, vi32 b) {
+  return join_halves((a >> 16) - (b >> 16), (a & 0xffff) - (b & 0xffff));
+}
 
 // A zero point can bring a value from beyond int32 back into it, so the value is added in parts that fit.
 QK_INLINE vi32 round_and_add_f(vf32 a, vf32 zero_point_bits) {
@@ -131,17 +135,28 @@ QK_INLINE vi32 shr_half_even_i(vi32 a, vi32 n) {
 
 // Fixed point in 64 bits, on the even lanes. `nudge` is what the double roundings add when the shift is over 31.
 QK_INLINE vi64 widen_even(vi32 a) { return v_mul_even(a, v_int(1)); }
-QK_INLINE vi64 rescale_even(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
-  const vi64 count = (vi64)shift & 63, half = ((vi64){0} + 1) << count >> 1;
-  return ((v_mul_even(a, multiplier) + (half + widen_even(nudge))) >> count) + widen_even(zero_point);
+QK_INLINE vi64 rounded_product(vi32 a, vi32 multiplier, vi32 shift, vi32 nudge) {
+  const vu64 half = ((vu64){0} + 1) << ((vu64)(shift - 1) & 63);
+  return v_mul_even(a, multiplier) + ((vi64)half + widen_even(nudge));
 }
 
+QK_INLINE vi64 rescale_even(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
+  return (rounded_product(a, multiplier, shift, nudge) >> ((vi64)shift & 63)) + widen_even(zero_point);
+}
+
+QK_INLINE vi32 high_halves(vu64 even, vu64 odd) { return (vi32)(even >> 32 | (odd & ~(uint64_t)UINT32_MAX)); }
 QK_INLINE vi32 odd_lanes(vi32 a) { return (vi32)((vu64)a >> 32); }
 QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
+  if (v_all_have(shift, 32)) {  // the usual case: all shifts are over 31, so only the high halves count
+    const vu64 even = (vu64)rounded_product(a, multiplier, shift, nudge);
+    const vu64 odd = (vu64)rounded_product(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(nudge));
+    return add_i(high_halves(even, odd) >> (shift - 32), zero_point);
+  }
   nudge &= shift > 31;
   const vu64 even = (vu64)rescale_even(a, multiplier, shift, zero_point, nudge);
-  const vu64 odd = (vu64)rescale_even(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(zero_point), odd_lanes(nudge));
-  const vi32 low = (vi32)((even & UINT32_MAX) | odd << 32), high = (vi32)(even >> 32 | (odd & ~(uint64_t)UINT32_MAX));
+  const vu64 odd = (vu64)rescale_even(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(zero_point),
+                                      odd_lanes(nudge));
+  const vi32 low = (vi32)((even & UINT32_MAX) | odd << 32), high = high_halves(even, odd);
   return v_select(high == low >> 31, low, limit_toward(high));
 }
 

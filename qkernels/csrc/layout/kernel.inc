@@ -1,14 +1,22 @@
 // Moves boxes between strided and dense memory. The including file has picked a vocabulary and defined KERNELS.
-// Each method does two loops, the innermost and the box's `partner`; `walk` does the others.
+// Each method does three loops: the innermost, the box's `partner`, and one more over such planes. `walk` does the
+// rest.
 #include "qkernels/layout.h"
+
+#ifdef OWN_SHORT_COPIES
+enum { MASKS_LOADS = 1 };
+#else
+enum { MASKS_LOADS = 0 };
+#endif
 
 enum { BY_ELEMENT, BY_ROW, BY_SPLAT, BY_TRANSPOSING, BY_PICKING };
 
+// A pitch is a stride on the dense side.
 typedef struct {
-  char *dense, *strided;
-  ptrdiff_t cols, rows;
-  ptrdiff_t col_stride, row_stride, pitch;  // `pitch` is the dense side's row stride
-} plane;
+  ptrdiff_t cols, rows, planes;
+  ptrdiff_t col_stride, row_stride, plane_stride;
+  ptrdiff_t row_pitch, plane_pitch;
+} loops;
 
 #define WITH_SIZE(size, function, ...) \
   ((size) == 1   ? function(1, __VA_ARGS__) \
@@ -16,45 +24,52 @@ typedef struct {
    : (size) == 4 ? function(4, __VA_ARGS__) \
                  : function(8, __VA_ARGS__))
 
-QK_INLINE void move_elements(int size, plane p, bool outward) {
-  for (; p.rows--; p.dense += p.pitch, p.strided += p.row_stride) {
-    QK_UNROLL_4 for (ptrdiff_t col = 0; col < p.cols; col++) {
-      char *dense = p.dense + col * size, *strided = p.strided + col * p.col_stride;
-      memcpy(outward ? strided : dense, outward ? dense : strided, size);
-    }
+// These step `dense` and `strided`, and within a plane `near` and `far`.
+#define EACH_PLANE \
+  for (ptrdiff_t plane = 0; plane < l->planes; plane++, dense += l->plane_pitch, strided += l->plane_stride)
+#define EACH_ROW \
+  EACH_PLANE QK_UNROLL_4 for (char *near = dense, *far = strided, *end = dense + l->rows * l->row_pitch; near != end; \
+                              near += l->row_pitch, far += l->row_stride)
+
+QK_INLINE void move_elements(int size, const loops *restrict l, char *dense, char *strided, bool outward) {
+  EACH_PLANE for (ptrdiff_t row = 0; row < l->rows; row++) {
+    char *near = dense + row * l->row_pitch, *far = strided + row * l->row_stride;
+    QK_UNROLL_4 for (ptrdiff_t col = 0; col < l->cols; col++, near += size, far += l->col_stride)
+        memcpy(outward ? far : near, outward ? near : far, size);
   }
 }
 
-static void move_rows(plane p, int size, bool outward) {
-  const ptrdiff_t bytes = p.cols * size, to_stride = outward ? p.row_stride : p.pitch, from_stride = outward ? p.pitch : p.row_stride;
-  char *to = outward ? p.strided : p.dense;
-  const char *from = outward ? p.dense : p.strided;
-#define EACH_ROW for (; p.rows--; to += to_stride, from += from_stride)
+QK_INLINE void move_rows(const loops *restrict l, char *dense, char *strided, int size, bool outward) {
+  const ptrdiff_t bytes = l->cols * size;
+#define COPY(copy, bytes) EACH_ROW copy(outward ? far : near, outward ? near : far, bytes)
   if (bytes == 4) {
-    EACH_ROW memcpy(to, from, 4);
-  } else if (bytes < VBYTES) {
-    EACH_ROW v_copy_short(to, from, bytes);
+    COPY(memcpy, 4);
+  } else if (bytes >= VBYTES) {
+    COPY(v_copy, bytes);
+  } else if (outward || !MASKS_LOADS) {
+    COPY(v_copy_short, bytes);
   } else {
-    EACH_ROW v_copy(to, from, bytes);
+    EACH_ROW v_store(near, v_load_short(far, bytes));
   }
-#undef EACH_ROW
+#undef COPY
 }
 
 // Stores run past each row, into the next or the slack.
-QK_INLINE void splat_rows(int size, plane p) {
-  const ptrdiff_t bytes = p.cols * size;
+QK_INLINE void splat_rows(int size, const loops *restrict l, char *dense, char *strided) {
+  const ptrdiff_t bytes = l->cols * size;
   if (bytes <= VBYTES) {
-    QK_UNROLL_4 for (; p.rows; p.rows--, p.dense += p.pitch, p.strided += p.row_stride) v_store(p.dense, v_splat(p.strided, size));
+    EACH_ROW v_store(near, v_splat(far, size));
     return;
   }
-  for (; p.rows--; p.dense += p.pitch, p.strided += p.row_stride) {
-    const vi32 v = v_splat(p.strided, size);
-    for (ptrdiff_t i = 0; i < bytes; i += 2 * VBYTES) v_store(p.dense + i, v), v_store(p.dense + i + VBYTES, v);
+  EACH_ROW {
+    const vi32 v = v_splat(far, size);
+    for (ptrdiff_t i = 0; i < bytes; i += 2 * VBYTES) v_store(near + i, v), v_store(near + i + VBYTES, v);
   }
 }
 
 // Reads a vector down each of 16 / size columns, and writes 16 bytes of VBYTES / size rows.
-QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride, ptrdiff_t cols, ptrdiff_t rows) {
+QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride,
+                               ptrdiff_t cols, ptrdiff_t rows) {
   const int side = 16 / size;
   vi32 v[16], zipped[16];
   QK_UNROLL for (int i = 0; i < side; i++) {
@@ -71,35 +86,39 @@ QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *
   QK_UNROLL for (int i = 0; i < side; i++) v_store_apart(to + i * pitch, side * pitch, v[i]);
 }
 
-QK_INLINE void transpose(int size, plane p) {
+QK_INLINE void transpose_plane(int size, const loops *restrict l, char *dense, const char *strided) {
   const int side = 16 / size, height = VBYTES / size;
-  if (p.row_stride < 0) {
-    p.strided += (p.rows - 1) * p.row_stride;
-    p.dense += (p.rows - 1) * p.pitch;
-    p.pitch = -p.pitch;
-  }
-  if (p.cols >= side && p.rows >= height) {  // the last blocks overlap earlier ones
-    for (ptrdiff_t next_col = 0; next_col < p.cols; next_col += side)
-      for (ptrdiff_t next_row = 0; next_row < p.rows; next_row += height) {
-        const ptrdiff_t col = QK_MIN(next_col, p.cols - side), row = QK_MIN(next_row, p.rows - height);
-        transpose_block(size, p.dense + row * p.pitch + col * size, p.pitch, p.strided + col * p.col_stride + row * size, p.col_stride, side, height);
+  const ptrdiff_t pitch = l->row_stride < 0 ? -l->row_pitch : l->row_pitch;
+  if (l->row_stride < 0) strided += (l->rows - 1) * l->row_stride, dense -= (l->rows - 1) * pitch;
+  if (l->cols >= side && l->rows >= height) {  // the last blocks overlap earlier ones
+    for (ptrdiff_t next_col = 0; next_col < l->cols; next_col += side)
+      for (ptrdiff_t next_row = 0; next_row < l->rows; next_row += height) {
+        const ptrdiff_t col = QK_MIN(next_col, l->cols - side), row = QK_MIN(next_row, l->rows - height);
+        transpose_block(size, dense + row * pitch + col * size, pitch, strided + col * l->col_stride + row * size,
+                        l->col_stride, side, height);
       }
     return;
   }
-  for (ptrdiff_t col = 0; col < p.cols; col += side)
-    for (ptrdiff_t row = 0; row < p.rows; row += height) {
+  for (ptrdiff_t col = 0; col < l->cols; col += side)
+    for (ptrdiff_t row = 0; row < l->rows; row += height) {
       char block[VBYTES][16];
-      const ptrdiff_t cols = QK_MIN(side, p.cols - col), rows = QK_MIN(height, p.rows - row);
-      transpose_block(size, block[0], 16, p.strided + col * p.col_stride + row * size, p.col_stride, cols, rows);
-      move_rows((plane){p.dense + row * p.pitch + col * size, block[0], cols, rows, size, 16, p.pitch}, size, false);
+      const ptrdiff_t cols = QK_MIN(side, l->cols - col), rows = QK_MIN(height, l->rows - row);
+      transpose_block(size, block[0], 16, strided + col * l->col_stride + row * size, l->col_stride, cols, rows);
+      char *to = dense + row * pitch + col * size;
+      for (int i = 0; i < rows; i++, to += pitch)
+        cols == side ? (void)memcpy(to, block[i], 16) : v_copy_short(to, block[i], cols * size);
     }
+}
+
+QK_INLINE void transpose(int size, const loops *restrict l, char *dense, char *strided) {
+  EACH_PLANE transpose_plane(size, l, dense, strided);
 }
 
 #ifdef PICK_BYTES
 #include "pick.inc"
 #else
 static bool prepare_picking(qk_box *box) { return false; }
-static void pick(const qk_box *box, plane p) {}
+static void pick(const qk_box *box, const loops *l, char *dense, char *strided) {}
 #endif
 
 static void prepare(qk_box *box, ptrdiff_t elements) {
@@ -112,36 +131,39 @@ static void prepare(qk_box *box, ptrdiff_t elements) {
     box->method = BY_TRANSPOSING;
     box->partner = dim;
   }
-  const bool fills_vectors = box->method == BY_TRANSPOSING ? box->extent[0] * size >= 16 && box->extent[box->partner] * size >= VBYTES
-                                                           : box->method != BY_ELEMENT && box->extent[0] * size > VBYTES / 2;
+  const bool fills_vectors = box->method == BY_TRANSPOSING
+                                 ? box->extent[0] * size >= 16 && box->extent[box->partner] * size >= VBYTES
+                                 : box->method != BY_ELEMENT && box->extent[0] * size > VBYTES / 2;
   if (!fills_vectors && elements >= 2048 && prepare_picking(box)) box->method = BY_PICKING;
 }
 
-static void move_plane(const qk_box *box, plane p) {
+static void move_planes(const qk_box *box, const loops *l, char *dense, char *strided) {
+  const int size = box->size;
   switch (box->method) {
-    case BY_ROW: return move_rows(p, box->size, box->is_result);
-    case BY_SPLAT: return WITH_SIZE(box->size, splat_rows, p);
-    case BY_TRANSPOSING: return WITH_SIZE(box->size, transpose, p);
-    case BY_PICKING: return pick(box, p);
-    default: return box->is_result ? WITH_SIZE(box->size, move_elements, p, true) : WITH_SIZE(box->size, move_elements, p, false);
+    case BY_ROW:
+      return box->is_result ? move_rows(l, dense, strided, size, true) : move_rows(l, dense, strided, size, false);
+    case BY_SPLAT: return WITH_SIZE(size, splat_rows, l, dense, strided);
+    case BY_TRANSPOSING: return WITH_SIZE(size, transpose, l, dense, strided);
+    case BY_PICKING: return pick(box, l, dense, strided);
+    default:
+      return box->is_result ? WITH_SIZE(size, move_elements, l, dense, strided, true)
+                            : WITH_SIZE(size, move_elements, l, dense, strided, false);
   }
 }
 
-static void walk(const qk_box *box, const ptrdiff_t *extent, const ptrdiff_t *pitch, int dim, char *dense, char *strided) {
-  const int partner = box->partner;
-  // A loop that only repeats what is inside it doubles that.
-  if (dim > 0 && dim >= partner && !box->stride[dim] && extent[dim] >= 8 && !box->is_result && box->method != BY_PICKING) {
-    ptrdiff_t once[QK_BOX_RANK];
-    memcpy(once, extent, sizeof once);
-    once[dim] = 1;
-    walk(box, once, pitch, dim, dense, strided);
-    const ptrdiff_t total = extent[dim] * pitch[dim];
-    for (ptrdiff_t done = pitch[dim]; done < total; done *= 2) v_copy(dense + done, dense, QK_MIN(done, total - done));
-    return;
-  }
-  if (dim == partner) dim = box->method == BY_PICKING ? 0 : dim - 1;
-  if (dim <= 0) return move_plane(box, (plane){dense, strided, extent[0], extent[partner], box->stride[0], box->stride[partner], pitch[partner]});
-  for (ptrdiff_t i = 0; i < extent[dim]; i++) walk(box, extent, pitch, dim - 1, dense + i * pitch[dim], strided + i * box->stride[dim]);
+typedef struct {
+  const qk_box *box;
+  const ptrdiff_t *extent;
+  ptrdiff_t pitch[QK_BOX_RANK + 1];
+  int third;  // the loop over planes
+  loops inner;
+} walker;
+
+static void walk(const walker *w, int dim, char *dense, char *strided) {
+  while (dim > w->third && (dim == w->box->partner || w->extent[dim] == 1)) dim--;
+  if (dim <= w->third) return move_planes(w->box, &w->inner, dense, strided);
+  for (ptrdiff_t i = 0; i < w->extent[dim]; i++)
+    walk(w, dim - 1, dense + i * w->pitch[dim], strided + i * w->box->stride[dim]);
 }
 
 static void swap_bytes(char *dense, ptrdiff_t bytes, int size) {
@@ -155,11 +177,18 @@ static void swap_bytes(char *dense, ptrdiff_t bytes, int size) {
 }
 
 static void move(const qk_box *box, const ptrdiff_t *extent, char *dense, char *strided) {
-  ptrdiff_t pitch[QK_BOX_RANK + 1] = {box->size};
-  for (int dim = 0; dim < box->ndim; dim++) pitch[dim + 1] = pitch[dim] * extent[dim];
-  if (box->swapped && box->is_result) swap_bytes(dense, pitch[box->ndim], box->size);
-  walk(box, extent, pitch, box->ndim - 1, dense, strided);
-  if (box->swapped && !box->is_result) swap_bytes(dense, pitch[box->ndim], box->size);
+  walker w;
+  w.box = box, w.extent = extent, w.pitch[0] = box->size;
+  for (int dim = 0; dim < box->ndim; dim++) w.pitch[dim + 1] = w.pitch[dim] * extent[dim];
+  const int partner = box->partner;
+  w.third = box->method == BY_TRANSPOSING && partner > 1 ? 1 : partner + 1;
+  const bool planes = w.third < box->ndim;
+  w.inner = (loops){extent[0],        extent[partner],      planes ? extent[w.third] : 1,
+                    box->stride[0],   box->stride[partner], planes ? box->stride[w.third] : 0,
+                    w.pitch[partner], w.pitch[w.third]};
+  if (box->swapped && box->is_result) swap_bytes(dense, w.pitch[box->ndim], box->size);
+  walk(&w, box->ndim - 1, dense, strided);
+  if (box->swapped && !box->is_result) swap_bytes(dense, w.pitch[box->ndim], box->size);
 }
 
 static void fence(void) { v_fence(); }

@@ -55,19 +55,20 @@ QK_INLINE void pick_elements(int size, const picking *p, char *to, const char *f
   for (ptrdiff_t i = 0; i < steps * p->step_bytes / size; i++) memcpy(to + i * size, from + p->offset[i], size);
 }
 
-QK_INLINE void pick_run(const qk_box *box, plane run, int windows, bool in_pairs) {
+QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense, char *strided, int windows,
+                         bool in_pairs) {
   const picking *p = (const picking *)box->shuffle;
   const ptrdiff_t steps = p->steps;
-  if (run.rows < steps) return WITH_SIZE(box->size, pick_elements, p, run.dense, run.strided, run.rows);
   // Local copies stay in registers, whatever the stores may alias.
   vpick picks[MOST_WINDOWS];
   ptrdiff_t window[MOST_WINDOWS];
   for (int i = 0; i < windows; i++) picks[i] = p->picks[i], window[i] = p->window[i];
-  const uintptr_t lowest = (uintptr_t)box->low - window[0], highest = (uintptr_t)box->high - window[windows - 1] - PICK_BYTES;
-  for (ptrdiff_t next = 0; next < run.rows; next += steps) {
-    const ptrdiff_t step = QK_MIN(next, run.rows - steps);
-    const char *from = run.strided + step * run.row_stride;
-    char *to = run.dense + step * run.pitch;
+  const uintptr_t lowest = (uintptr_t)box->low - window[0],
+                  highest = (uintptr_t)box->high - window[windows - 1] - PICK_BYTES;
+  EACH_PLANE for (ptrdiff_t next = 0; next < l->rows; next += steps) {
+    const ptrdiff_t step = QK_MIN(next, l->rows - steps);  // the last vector overlaps the one before
+    const char *from = strided + step * l->row_stride;
+    char *to = dense + step * l->row_pitch;
     if (PICK_READS_GAPS && __builtin_expect((uintptr_t)from < lowest || (uintptr_t)from > highest, 0)) {
       WITH_SIZE(box->size, pick_elements, p, to, from, steps);
       continue;
@@ -78,9 +79,15 @@ QK_INLINE void pick_run(const qk_box *box, plane run, int windows, bool in_pairs
   }
 }
 
-static void pick(const qk_box *box, plane run) {
+static void pick(const qk_box *box, const loops *l, char *dense, char *strided) {
   const picking *p = (const picking *)box->shuffle;
-#define RUN(windows) (!PICK_READS_GAPS && p->in_pairs ? pick_run(box, run, windows, true) : pick_run(box, run, windows, false))
+  if (l->rows < p->steps) {
+    EACH_PLANE WITH_SIZE(box->size, pick_elements, p, dense, strided, l->rows);
+    return;
+  }
+#define RUN(windows) \
+  (!PICK_READS_GAPS && p->in_pairs ? pick_runs(box, l, dense, strided, windows, true) \
+                                   : pick_runs(box, l, dense, strided, windows, false))
   switch (p->windows) {
     case 1: return RUN(1);
     case 2: return RUN(2);

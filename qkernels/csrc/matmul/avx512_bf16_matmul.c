@@ -4,7 +4,9 @@
 #define REGISTERS 32
 #define HAS_BF16
 
-QK_INLINE vi32 bf16_zero(vi32 zero_point) { return MM2(shuffle_epi8, zero_point, each_16_bytes(0, 0x04040404, 0x08080808, 0x0c0c0c0c)); }
+QK_INLINE vi32 bf16_zero(vi32 zero_point) {
+  return MM2(shuffle_epi8, zero_point, each_16_bytes(0, 0x04040404, 0x08080808, 0x0c0c0c0c));
+}
 
 // 4-bit codes and zero points differ by -15 to 15, and the low five bits of that index a table.
 QK_INLINE vi32 split_bf16(vi32 quad, int odd, vi32 zero, bool nibbles, vf32 *earlier) {
@@ -14,12 +16,15 @@ QK_INLINE vi32 split_bf16(vi32 quad, int odd, vi32 zero, bool nibbles, vf32 *ear
                         0xc120, 0xc110, 0xc100, 0xc0e0, 0xc0c0, 0xc0a0, 0xc080, 0xc040, 0xc000, 0xbf80};
     return MM2(permutexvar_epi16, (vu16)((vu8)quad - (vu8)zero) >> 8 * odd, table);
   }
-  const vf32 first = v_byte_as_float(quad, odd, earlier) - (vf32)zero, second = v_byte_as_float(quad, odd + 2, earlier) - (vf32)zero;
+  const vf32 first = v_byte_as_float(quad, odd, earlier) - (vf32)zero,
+             second = v_byte_as_float(quad, odd + 2, earlier) - (vf32)zero;
   const vi32 top_halves = each_16_bytes(0x0302, 0x0706, 0x0b0a, 0x0f0e);
   return (vi32)_mm512_mask_shuffle_epi8((native)second, 0x3333333333333333, (native)first, (native)top_halves);
 }
 
-QK_INLINE vf32 dot_bf16(vf32 sum, vi32 w, const int32_t *x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)v_int(*x)); }
+QK_INLINE vf32 dot_bf16(vf32 sum, vi32 w, const int32_t *x) {
+  return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)v_int(*x));
+}
 
 #include "tile.inc"
 

@@ -19,8 +19,8 @@ typedef struct {
 
 typedef struct {
   qk_schedule schedule;
-  qk_runtime alone;  // for the chain, within a task
-  int row_axis;      // the innermost, in places before the last leading axis; -1 if there is none
+  qk_runtime alone;     // for the chain, within a task
+  int row_axis;         // the innermost, in places before the last leading axis; -1 if there is none
   ptrdiff_t even_rows;  // this many consecutive rows are evenly spaced in all of the chain's operands
   ptrdiff_t totals_stride;
   workspace *workspaces;
@@ -51,7 +51,9 @@ static ptrdiff_t row_offset(const task *t, const qk_array *array, ptrdiff_t row,
   return offset;
 }
 
-static const char *row_of(const task *t, const qk_array *array, ptrdiff_t row) { return array->data + row_offset(t, array, row, 0); }
+static const char *row_of(const task *t, const qk_array *array, ptrdiff_t row) {
+  return array->data + row_offset(t, array, row, 0);
+}
 
 static int32_t int32_at(const char *address) {
   int32_t value;
@@ -101,7 +103,8 @@ static int cut_into_bands(const qk_schedule *s, ptrdiff_t rows, band *bands) {
       b->rows = engine->best_rows, b->count = rows / b->rows;
     else
       b->rows = qk_ceil_div(rows, tiles), b->count = rows % tiles ? rows % tiles : tiles;
-    b->by_width = engine->tiles[expands && engine->tiles[QK_FROM_EXPANDED][b->rows - 1][0] ? QK_FROM_EXPANDED : packed][b->rows - 1];
+    b->by_width = engine->tiles[expands && engine->tiles[QK_FROM_EXPANDED][b->rows - 1][0] ? QK_FROM_EXPANDED : packed]
+                               [b->rows - 1];
     rows -= b->rows * b->count;
   }
   return count;
@@ -133,7 +136,11 @@ static void multiply(const task *t, ptrdiff_t first_chunk, ptrdiff_t end_chunk) 
   const bool ones_apart = s->has_row_of_ones && t->totals != t->space->totals;
   const int band_count = cut_into_bands(s, rows - ones_apart, bands);
   if (ones_apart) cut_into_bands(s, 1, &ones);
-  qk_tile block = {.weights = &t->weights, .expanded = t->space->expanded, .totals_stride = t->totals_stride, .exact = t->matmul->exact, .dequantized = s->dequantizes};
+  qk_tile block = {.weights = &t->weights,
+                   .expanded = t->space->expanded,
+                   .totals_stride = t->totals_stride,
+                   .exact = t->matmul->exact,
+                   .dequantized = s->dequantizes};
   qk_tile tile = block;
   for (ptrdiff_t done = 0; done < panels; done += width) {
     block.panel = t->first_column / QK_PANEL + done;
@@ -147,10 +154,12 @@ static void multiply(const task *t, ptrdiff_t first_chunk, ptrdiff_t end_chunk) 
       block.column_sums = s->has_row_of_ones && c == end_chunk - 1 ? column_sums : NULL;
       if (ones_apart) run_band(&ones, &tile, &block, column_sums);
       for (int b = 0; b < band_count; b++)
-        run_band(&bands[b], &tile, &block, t->totals + (tile.x - block.x - s->has_row_of_ones) * t->totals_stride + done * QK_LINE);
+        run_band(&bands[b], &tile, &block,
+                 t->totals + (tile.x - block.x - s->has_row_of_ones) * t->totals_stride + done * QK_LINE);
     }
   }
-  for (ptrdiff_t row = 0; !s->chunk_count && row < t->rows; row++) memset(t->totals + row * t->totals_stride, 0, 4 * t->columns);
+  for (ptrdiff_t row = 0; !s->chunk_count && row < t->rows; row++)
+    memset(t->totals + row * t->totals_stride, 0, 4 * t->columns);
 }
 
 static bool is_long(const qk_matmul *m) { return m->exact && m->weights.k > QK_SHORT_K; }
@@ -169,7 +178,8 @@ static void multiply_in_64_bits(const task *t) {
     const char *bias = row_of(t, &m->long_bias, row) + t->first_column * m->long_bias_stride;
     qk_constant *totals = (qk_constant *)(t->totals + row * t->totals_stride);
     for (ptrdiff_t column = 0; column < t->columns; column++) {
-      const int64_t sum = t->space->long_totals[row * t->columns + column] + int32_at(bias + column * m->long_bias_stride);
+      const int64_t sum =
+          t->space->long_totals[row * t->columns + column] + int32_at(bias + column * m->long_bias_stride);
       if (m->chain->operands[PRODUCT].type == QK_F32)
         totals[column].real = (float)sum;
       else
@@ -183,7 +193,8 @@ static bool run_chain(const task *t, ptrdiff_t row, ptrdiff_t rows) {
   const qk_matmul *m = t->matmul;
   qk_nest *nest = &t->space->nest;
   qk_nest_fill(nest, m->chain);
-  for (int i = 0; i < nest->count; i++) nest->base[i] += i == PRODUCT ? 0 : row_offset(t, &m->chain->operands[i], row, m->has_columns);
+  for (int i = 0; i < nest->count; i++)
+    nest->base[i] += i == PRODUCT ? 0 : row_offset(t, &m->chain->operands[i], row, m->has_columns);
   nest->base[PRODUCT] = t->totals + row * t->totals_stride;
   for (int back = 0; back < m->ndim; back++)
     if (m->shape[m->ndim - 1 - back] > 1) nest->extent[back + m->has_columns] = 1;
@@ -204,7 +215,9 @@ static bool sum_in_result(task *t) {
   const qk_matmul *m = t->matmul;
   const qk_array *result = &m->chain->operands[0];
   if (!m->only_copies || t->columns % QK_PANEL || qk_stride(result, 0) != 4 || result->swapped) return false;
-  if ((t->schedule->has_row_of_ones && t->rows < 4 * QK_TILE_ROWS) || is_long(m) || t->first_row % t->run->even_rows + t->rows > t->run->even_rows) return false;
+  if ((t->schedule->has_row_of_ones && t->rows < 4 * QK_TILE_ROWS) || is_long(m) ||
+      t->first_row % t->run->even_rows + t->rows > t->run->even_rows)
+    return false;
   t->totals = result->data + row_offset(t, result, 0, 1) + 4 * t->first_column;
   t->totals_stride = qk_stride(result, t->run->row_axis + 1);
   return true;
@@ -251,7 +264,8 @@ static void find_even_rows(run *r, const qk_matmul *m) {
     if (r->row_axis < 0) r->row_axis = back;
     for (int i = 0; i < m->chain->count; i++) {
       const qk_array *operand = &m->chain->operands[i];
-      if (qk_stride(operand, back + m->has_columns) != r->even_rows * qk_stride(operand, r->row_axis + m->has_columns)) return;
+      if (qk_stride(operand, back + m->has_columns) != r->even_rows * qk_stride(operand, r->row_axis + m->has_columns))
+        return;
     }
     r->even_rows *= extent;
   }
@@ -262,7 +276,8 @@ static void *allocate_workspaces(run *r) {
   const qk_schedule *s = &r->schedule;
   const ptrdiff_t rows = s->block_rows + s->has_row_of_ones;
   r->totals_stride = 4 * s->strip_columns + QK_LINE;  // not a power of two, so that rows spread over the cache
-  const ptrdiff_t records = s->chunk_count * rows * (ptrdiff_t)sizeof(qk_record), totals = (s->block_rows + 1) * r->totals_stride;
+  const ptrdiff_t records = s->chunk_count * rows * (ptrdiff_t)sizeof(qk_record),
+                  totals = (s->block_rows + 1) * r->totals_stride;
   const ptrdiff_t expanded = qk_expands(s, rows) ? BLOCK_PANELS * sizeof(qk_expanded_panel) : 0;
   const ptrdiff_t nest = qk_round_up(qk_nest_bytes(s->matmul->chain), QK_LINE);
   const ptrdiff_t each = nest + records + expanded + totals * (is_long(s->matmul) ? 3 : 1);
@@ -290,7 +305,8 @@ qk_matmul_report qk_run_matmul(const qk_runtime *runtime, const qk_matmul *matmu
   if (s->strips) {
     find_even_rows(&r, matmul);
     void *memory = allocate_workspaces(&r);
-    if (memory) report.threads = runtime->parallel(run_task, &r, s->batches * s->blocks * s->strips, s->threads, s->nanoseconds);
+    if (memory)
+      report.threads = runtime->parallel(run_task, &r, s->batches * s->blocks * s->strips, s->threads, s->nanoseconds);
     if (!memory || r.out_of_memory) report.threads = 0;
     free(memory);
   }

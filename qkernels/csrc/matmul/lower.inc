@@ -14,10 +14,7 @@ QK_INLINE void widen_as(qk_type type, vi32 *to, const char *from, int length, in
 static void widen(const qk_lowering *how, int length, const char *from, vi32 *to, bool to_float) {
 #define CASE(type) \
   case QK_##type: widen_as(QK_##type, to, from, length, how->subtracted, to_float); break;
-  switch (how->type) {
-    CASE(F16) CASE(BF16) CASE(F64) CASE(S8) CASE(U8)
-    default: CASE(F32)
-  }
+  switch (how->type) { CASE(F16) CASE(BF16) CASE(F64) CASE(S8) CASE(U8) default : CASE(F32) }
 #undef CASE
   for (int i = length; i % QK_OCTET; i++) ((int32_t *)to)[i] = 0;
 }
@@ -28,18 +25,21 @@ QK_INLINE vi32 segment_lanes(const int32_t *from, int left) {
 }
 
 // Scales each segment of floats to integers within +-`largest`. NaN and inf make the step, and so the row, non-finite.
-QK_INLINE void quantize_segments(const qk_chunk *chunk, const int32_t *from, int32_t *to, qk_record *record, float largest) {
+QK_INLINE void quantize_segments(const qk_chunk *chunk, const int32_t *from, int32_t *to, qk_record *record,
+                                 float largest) {
   for (int s = 0, start = 0; s < chunk->count; start += chunk->segments[s++].octets * QK_OCTET) {
     const int length = chunk->segments[s].octets * QK_OCTET;
     vi32 peak = (vi32)v_float(0x1p-110f);  // keeps the factor finite
     for (int i = 0; i < length; i += LANES) peak = v_max(peak, segment_lanes(from + start + i, length - i) & INT32_MAX);
     const vf32 magnitude = (vf32)v_int(v_largest(peak)), factor = v_float(largest / magnitude[0]);
     record->segment[s].scale = magnitude[0] * (1 / largest);
-    for (int i = 0; i < length; i += LANES) v_store(to + start + i, v_round((vf32)segment_lanes(from + start + i, length - i) * factor));
+    for (int i = 0; i < length; i += LANES)
+      v_store(to + start + i, v_round((vf32)segment_lanes(from + start + i, length - i) * factor));
   }
 }
 
-QK_INLINE void sum_segments(const qk_lowering *how, const qk_chunk *chunk, const int32_t *from, qk_record *record, bool floats) {
+QK_INLINE void sum_segments(const qk_lowering *how, const qk_chunk *chunk, const int32_t *from, qk_record *record,
+                            bool floats) {
   for (int s = 0; s < chunk->count; from += chunk->segments[s++].octets * QK_OCTET) {
     const int length = chunk->segments[s].octets * QK_OCTET;
     vi32 sum = {0};
@@ -69,7 +69,8 @@ QK_INLINE void lower(kind kind, const qk_lowering *how, const qk_chunk *chunk, c
   const bool floats = kind == FLOATS || kind == BF16;
   widen(how, chunk->length, from, values, floats);
   if (!floats && qk_is_float(how->type)) {
-    quantize_segments(chunk, (int32_t *)widened, (int32_t *)(values = rounded), record, kind == BYTES ? INT8_MAX : INT16_MAX);
+    quantize_segments(chunk, (int32_t *)widened, (int32_t *)(values = rounded), record,
+                      kind == BYTES ? INT8_MAX : INT16_MAX);
   } else if (!floats) {
     for (int s = 0; s < chunk->count; s++) record->segment[s].scale = 1;
   }

@@ -12,7 +12,8 @@ QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) {
 
 // usmmla multiplies an octet of two columns by one of two rows. So `left` sums columns 0 and 1 of both rows, and
 // `right` columns 2 and 3, until they are split.
-QK_INLINE void dot_two_rows(vi32 *left, vi32 *right, vi32 first_quad, vi32 second_quad, const int32_t *upper, const int32_t *lower) {
+QK_INLINE void dot_two_rows(vi32 *left, vi32 *right, vi32 first_quad, vi32 second_quad, const int32_t *upper,
+                            const int32_t *lower) {
   const int8x16_t x = (int8x16_t)vcombine_s32(vld1_s32(upper), vld1_s32(lower));
   *left = vusmmlaq_s32(*left, (uint8x16_t)v_zip_low(first_quad, second_quad, 4), x);
   *right = vusmmlaq_s32(*right, (uint8x16_t)v_zip_high(first_quad, second_quad, 4), x);

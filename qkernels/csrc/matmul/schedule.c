@@ -3,14 +3,17 @@
 #include <stdlib.h>
 
 enum {
-  BLOCK_ROWS = 432,         // enough to make unpacking the weights a small share of the work
-  LOWERED_BYTES = 4 << 20,  // per thread, as far as K allows
-  STRIP_COLUMNS = 512,      // at least, for the chain's sake
-  STRIP_TOTALS = 16 << 10,  // few rows get wider strips
-  NARROWEST_STRIP = 128,    // the widest tile
+  BYTES_PER_NANOSECOND = 60,  // at which weights are read
+  BLOCK_ROWS = 432,           // enough to make unpacking the weights a small share of the work
+  LOWERED_BYTES = 4 << 20,    // per thread, as far as K allows
+  STRIP_COLUMNS = 512,        // at least, for the chain's sake
+  STRIP_TOTALS = 16 << 10,    // few rows get wider strips
+  NARROWEST_STRIP = 128,      // the widest tile
 };
 
-static bool varies_along_k(const qk_weights *w) { return w->scale.group_stride || w->zero_point.group_stride || w->offset.group_stride; }
+static bool varies_along_k(const qk_weights *w) {
+  return w->scale.group_stride || w->zero_point.group_stride || w->offset.group_stride;
+}
 
 static const qk_engine *because(qk_schedule *s, const qk_engine *engine, const char *reason) {
   s->reason = reason;
@@ -26,18 +29,22 @@ static const qk_engine *choose_engine(qk_schedule *s, const qk_backend *backend)
   if (s->dequantizes) return because(s, backend->floats, "group_size is not a multiple of 8, so float32 was used");
   if (!qk_is_float(m->x.type)) {
     const bool shifted = m->has_x_zero_point || m->x.type == QK_U8;
-    if (bytes && shifted && !m->exact) return because(s, backend->words, "the zero point of x must go before grouped scales apply, which takes 16 bits");
+    if (bytes && shifted && !m->exact)
+      return because(s, backend->words, "the zero point of x must go before grouped scales apply, which takes 16 bits");
     s->has_row_of_ones = bytes && shifted;
     return bytes ? bytes : because(s, backend->words, no_bytes);
   }
   switch (m->compute) {
     case QK_COMPUTE_INT16: return backend->words;
     case QK_COMPUTE_BF16:
-      if (!backend->bf16) return because(s, backend->floats, "this back end has no bfloat16 product, so float32 was used");
-      if (w->bits == 4 && !w->near_zeros) return because(s, backend->floats, "a zero point lies outside the 4-bit codes, so float32 was used");
+      if (!backend->bf16)
+        return because(s, backend->floats, "this back end has no bfloat16 product, so float32 was used");
+      if (w->bits == 4 && !w->near_zeros)
+        return because(s, backend->floats, "a zero point lies outside the 4-bit codes, so float32 was used");
       return backend->bf16;
     case QK_COMPUTE_INT8:
-      if (m->x_group_size < w->k && m->x_group_size % QK_OCTET) return because(s, backend->floats, "x_group_size is not a multiple of 8, so float32 was used");
+      if (m->x_group_size < w->k && m->x_group_size % QK_OCTET)
+        return because(s, backend->floats, "x_group_size is not a multiple of 8, so float32 was used");
       return bytes ? bytes : because(s, backend->words, no_bytes);
     default: return backend->floats;
   }
@@ -91,9 +98,11 @@ static void cut_into_tasks(qk_schedule *s) {
 bool qk_make_schedule(qk_schedule *s, const qk_runtime *runtime, const qk_matmul *m) {
   *s = (qk_schedule){.matmul = m, .batches = 1, .rows = 1};
   s->engine = choose_engine(s, runtime->backend);
-  for (int back = 0; back < m->ndim; back++) *(qk_is_batch_axis(m, back) ? &s->batches : &s->rows) *= m->shape[m->ndim - 1 - back];
+  for (int back = 0; back < m->ndim; back++)
+    *(qk_is_batch_axis(m, back) ? &s->batches : &s->rows) *= m->shape[m->ndim - 1 - back];
   const double weights = (double)s->batches * (double)(m->weights.k + 16) * (double)m->weights.n;
-  s->nanoseconds = weights * (double)(s->rows + 1) / s->engine->products_per_nanosecond;
+  s->nanoseconds = weights * QK_MAX((double)s->rows / s->engine->products_per_nanosecond,
+                                    m->weights.bits / 8.0 / BYTES_PER_NANOSECOND);
   s->threads = qk_threads_for(runtime, s->nanoseconds);
   if (!cut_along_k(s)) return false;
   if (qk_job_size(m->chain)) cut_into_tasks(s);

@@ -11,7 +11,8 @@ enum { CODE_OFFSET = 0 };
 
 // Sums get three quarters of the registers, or half where unpacking needs more.
 #define MOST_SUMS(kind, source) ((kind) == BYTES || (source) == QK_FROM_EXPANDED ? REGISTERS * 3 / 4 : REGISTERS / 2)
-#define FITS(kind, source, rows, vectors) ((rows) * (vectors) <= MOST_SUMS(kind, source) && (vectors) <= ((rows) == 1 ? MOST_VECTORS : 4))
+#define FITS(kind, source, rows, vectors) \
+  ((rows) * (vectors) <= MOST_SUMS(kind, source) && (vectors) <= ((rows) == 1 ? MOST_VECTORS : 4))
 
 // Beside the widest, narrower shapes serve the last panels: all of them for few rows, which need every sum
 // in flight that they can get, and else only the narrowest.
@@ -26,11 +27,14 @@ enum { CODE_OFFSET = 0 };
 
 #define FOR_PANELS(X, ...) X(__VA_ARGS__, 0) X(__VA_ARGS__, 1) X(__VA_ARGS__, 2) X(__VA_ARGS__, 3)
 #define FOR_ROWS(X, ...) \
-  FOR_PANELS(X, __VA_ARGS__, 1) FOR_PANELS(X, __VA_ARGS__, 2) FOR_PANELS(X, __VA_ARGS__, 3) FOR_PANELS(X, __VA_ARGS__, 4) \
-  FOR_PANELS(X, __VA_ARGS__, 5) FOR_PANELS(X, __VA_ARGS__, 6) FOR_PANELS(X, __VA_ARGS__, 7) FOR_PANELS(X, __VA_ARGS__, 8)
+  FOR_PANELS(X, __VA_ARGS__, 1) \
+  FOR_PANELS(X, __VA_ARGS__, 2) FOR_PANELS(X, __VA_ARGS__, 3) FOR_PANELS(X, __VA_ARGS__, 4) \
+      FOR_PANELS(X, __VA_ARGS__, 5) FOR_PANELS(X, __VA_ARGS__, 6) FOR_PANELS(X, __VA_ARGS__, 7) \
+          FOR_PANELS(X, __VA_ARGS__, 8)
 #define FOR_SHAPES(X, kind) FOR_ROWS(X, kind, BYTES) FOR_ROWS(X, kind, NIBBLES) FOR_ROWS(X, kind, EXPANDED)
 
-#define EXISTS(kind, source, rows, log) (HAS_SOURCE(kind, QK_FROM_##source, rows) && IS_USEFUL(kind, QK_FROM_##source, rows, 1 << log))
+#define EXISTS(kind, source, rows, log) \
+  (HAS_SOURCE(kind, QK_FROM_##source, rows) && IS_USEFUL(kind, QK_FROM_##source, rows, 1 << log))
 #define DEFINE_TILE(kind, source, rows, log) \
   static inline void kind##_##source##_##rows##x##log(const qk_tile *t) { \
     if (EXISTS(kind, source, rows, log)) run_tile((form){kind, QK_FROM_##source, rows, PANEL_VECTORS << log}, t); \
@@ -46,9 +50,14 @@ enum { CODE_OFFSET = 0 };
   } \
   static inline void expand_##kind(const qk_tile *t) { expand(kind, t); } \
   const qk_engine symbol = { \
-      .name = kind == FLOATS ? "f32" : kind == WORDS ? "int16" : kind == BYTES ? "int8" : "bf16", \
+      .name = kind == FLOATS  ? "f32" \
+              : kind == WORDS ? "int16" \
+              : kind == BYTES ? "int8" \
+                              : "bf16", \
       .k_per_lane = 4 / PARTS(kind), \
-      .longest_segment = kind == BYTES ? LONGEST_BYTE_SEGMENT : kind == BF16 ? 2 * QK_CHUNK_LANES : 256, \
+      .longest_segment = kind == BYTES  ? LONGEST_BYTE_SEGMENT \
+                         : kind == BF16 ? 2 * QK_CHUNK_LANES \
+                                        : 256, \
       .code_offset = kind == BYTES ? CODE_OFFSET : 0, \
       .best_rows = BEST_ROWS, \
       .products_per_nanosecond = 8 * LANES * 4 / PARTS(kind), \

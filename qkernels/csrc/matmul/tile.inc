@@ -170,11 +170,12 @@ QK_INLINE int first_single_row(form f) {
 QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_stride, const int32_t *x, unpacker *u) {
 #ifdef BYTES_IN_TWO_ROWS
   EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2)
-    dot_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer, load_quad(f, VECTOR_AT(v), 0), load_quad(f, VECTOR_AT(v), 1), LANES_OF(r, x), LANES_OF(r + 1, x));
+      dot_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer, load_quad(f, VECTOR_AT(v), 0),
+                   load_quad(f, VECTOR_AT(v), 1), LANES_OF(r, x), LANES_OF(r + 1, x));
 #endif
   if (f.rows == 1) {  // many vectors, so finish with one before loading the next
-    QK_UNROLL for (int half = 0; half < 2; half++) EACH_VECTOR EACH_LANE
-      if (lane / PARTS(f.kind) == half) multiply_add(f, &sum[0][v], load_weights(f, VECTOR_AT(v), half, lane % PARTS(f.kind), &u[v]), x + lane);
+    QK_UNROLL for (int half = 0; half < 2; half++) EACH_VECTOR EACH_LANE if (lane / PARTS(f.kind) == half)
+        multiply_add(f, &sum[0][v], load_weights(f, VECTOR_AT(v), half, lane % PARTS(f.kind), &u[v]), x + lane);
     return;
   }
   EACH_LANE {
@@ -200,7 +201,8 @@ QK_INLINE void add_corrections(form f, const qk_tile *t, const qk_record *x, sum
 
 static const _Alignas(QK_LINE) char NO_TOTALS[MOST_VECTORS * VBYTES];
 
-QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, char *totals, ptrdiff_t panel, int s) {
+QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, char *totals, ptrdiff_t panel,
+                             int s) {
   const qk_weights *w = t->weights;
   const ptrdiff_t group = t->chunk->segments[s].group, stride = t->totals_stride;
   const bool starts = t->starts && !s, floats = sums_floats(f);
@@ -227,7 +229,9 @@ QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums 
     UPDATE(before, before_stride, (vf32)total + sum[r][v].real);
   } else {
     read_floats(f, &w->scale, w->half_scales, panel, group, factor);
-    UPDATE(before, before_stride, v_fma(floats ? sum[r][v].real : v_to_float(sum[r][v].integer) * x[r].segment[s].scale, factor[v], (vf32)total));
+    UPDATE(
+        before, before_stride,
+        v_fma(floats ? sum[r][v].real : v_to_float(sum[r][v].integer) * x[r].segment[s].scale, factor[v], (vf32)total));
     if (!w->offset.data) return;
     read_floats(f, &w->offset, false, panel, group, factor);
     UPDATE(totals, stride, v_fma(factor[v], v_float(x[r].segment[s].sum), (vf32)total));
@@ -251,11 +255,13 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
   for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS, totals += f.vectors * VBYTES) {
     const ptrdiff_t panel = t->panel + done;
     const char *octet = expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel);
-    const int32_t *x = records->lanes; 
+    const int32_t *x = records->lanes;
     const char *next_rows = (const char *)(records + f.rows);
     // Near the end of these panels, prefetching moves on to the start of the next ones.
     const char *turn = read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD;
-    if (f.rows > 1) EACH_ROW EACH_VECTOR if (v % PANEL_VECTORS == 0) __builtin_prefetch(totals + r * t->totals_stride + v * VBYTES, 1);
+    if (f.rows > 1)
+      EACH_ROW EACH_VECTOR if (v % PANEL_VECTORS == 0)
+          __builtin_prefetch(totals + r * t->totals_stride + v * VBYTES, 1);
     for (int s = 0; s < t->chunk->count; s++) {
       const qk_segment segment = t->chunk->segments[s];
       unpacker u[MOST_VECTORS];
@@ -267,9 +273,9 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
       do {
         const ptrdiff_t ahead = PREFETCH_AHEAD + (octet < turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
         if (!expanded) EACH_VECTOR if (v % PANEL_VECTORS == 0) {
-          __builtin_prefetch(VECTOR_AT(v) + ahead);
-          if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + ahead + QK_LINE);
-        }
+            __builtin_prefetch(VECTOR_AT(v) + ahead);
+            if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + ahead + QK_LINE);
+          }
         // With many rows, the next tile's activations may have left the near caches.
         if (f.rows == BEST_ROWS) EACH_LANE if (lane % 2) __builtin_prefetch(next_rows += 8 * BEST_ROWS, 0, 2);
         sum_octet(f, sum, octet, panel_stride, x, u);
@@ -281,23 +287,25 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
       if (f.kind == BYTES) EACH_ROW EACH_VECTOR sum[r][v].integer = widen_sum(sum[r][v].integer);
 #endif
 #ifdef BYTES_IN_TWO_ROWS
-      EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2) split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
+      EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2)
+          split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
 #endif
       if (f.kind == BYTES && !corrects_first) add_corrections(f, t, records, sum, panel, s);
       add_to_totals(f, t, records, sum, totals, panel, s);
     }
     if (f.kind == BYTES && t->column_sums) EACH_VECTOR {
-      const vi32 column_sums = v_load(t->column_sums + done * QK_LINE + v * VBYTES);
-      for (int r = 0; r < f.rows; r++) {
-        char *total = totals + r * t->totals_stride + v * VBYTES;
-        v_store(total, v_load(total) - column_sums * records[r].segment[0].zero_point);
+        const vi32 column_sums = v_load(t->column_sums + done * QK_LINE + v * VBYTES);
+        for (int r = 0; r < f.rows; r++) {
+          char *total = totals + r * t->totals_stride + v * VBYTES;
+          v_store(total, v_load(total) - column_sums * records[r].segment[0].zero_point);
+        }
       }
-    }
   }
 }
 
 QK_INLINE void run_tile(form f, const qk_tile *t) {
-  for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows) run_rows(f, t, t->x + row, t->totals + row * t->totals_stride);
+  for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows)
+    run_rows(f, t, t->x + row, t->totals + row * t->totals_stride);
 }
 
 QK_INLINE void expand_from(form f, const qk_tile *t) {
@@ -309,7 +317,9 @@ QK_INLINE void expand_from(form f, const qk_tile *t) {
       unpacker u[PANEL_VECTORS];
       prepare_unpackers(f, t->weights, t->panel + done, segment.group, u);
       for (int i = 0; i < segment.octets; i++, octet += octet_bytes(f), line += 2 * PARTS(f.kind) * QK_LINE)
-        EACH_LANE EACH_VECTOR v_store(line + lane * QK_LINE + v * VBYTES, load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), &u[v]));
+        EACH_LANE EACH_VECTOR v_store(
+            line + lane * QK_LINE + v * VBYTES,
+            load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), &u[v]));
     }
   }
 }
@@ -337,7 +347,9 @@ QK_INLINE void dequantize_from(form f, const qk_tile *t) {
           if (w->offset.data) read_floats(f, &w->offset, false, panel, group, offset);
           next = ++group * w->group_size;
         }
-        EACH_VECTOR v_store(line + v * VBYTES, (vi32)v_fma((vf32)load_weights(f, octet + v * VBYTES, lane / 4, lane % 4, &u[v]), scale[v], offset[v]));
+        EACH_VECTOR v_store(
+            line + v * VBYTES,
+            (vi32)v_fma((vf32)load_weights(f, octet + v * VBYTES, lane / 4, lane % 4, &u[v]), scale[v], offset[v]));
       }
   }
 }

@@ -42,26 +42,39 @@ QK_INLINE void run_row(variant is, constants *c, const qk_stream *streams, ptrdi
     splats[i] = v_splat(input[i].data, 1);
     if (input[i].splat) input[i].data = (char *)&splats[i];
   }
-  const char *first = streams[QK_QMUL_MULTIPLIER].data, *second = is.adds ? streams[QK_QMUL_RHS_MULTIPLIER].data : first;
+  const char *first = streams[QK_QMUL_MULTIPLIER].data,
+             *second = is.adds ? streams[QK_QMUL_RHS_MULTIPLIER].data : first;
   c->multiplier[0] = (vf32)v_splat(first, 4);
   c->multiplier[1] = (vf32)v_splat(second, 4);
   const char *lhs = input[0].data, *rhs = input[1].data;
   const bool past_cache = streams[QK_QMUL_RESULT].past_cache && (uintptr_t)result % QK_LINE == 0;
   ptrdiff_t col = 0;
-  for (; col + VBYTES <= cols; col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step) {
-    const ptrdiff_t offset = is.per_element ? 4 * col : 0;
-    const vi32 bytes = compute(is, c, v_load(lhs), v_load(rhs), first + offset, second + offset);
-    past_cache ? v_stream(result + col, bytes) : v_store(result + col, bytes);
-  }
+#define EACH_VECTOR \
+  for (; col + VBYTES <= cols; col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step)
+#define COMPUTE \
+  compute(is, c, v_load(lhs), v_load(rhs), first + (is.per_element ? 4 * col : 0), \
+          second + (is.per_element ? 4 * col : 0))
+  if (streams[QK_QMUL_RESULT].far) EACH_VECTOR {
+      __builtin_prefetch(lhs + input[0].far * QK_PREFETCH_AHEAD);
+      __builtin_prefetch(rhs + input[1].far * QK_PREFETCH_AHEAD);
+      const vi32 bytes = COMPUTE;
+      past_cache ? v_stream(result + col, bytes) : v_store(result + col, bytes);
+    }
+  EACH_VECTOR v_store(result + col, COMPUTE);
+#undef COMPUTE
+#undef EACH_VECTOR
   if (col == cols) return;
   const ptrdiff_t rest = cols - col;
   vi32 padded[2][4];
   if (is.per_element) v_pad(padded[0], 4, first + 4 * col, 4 * rest);
   if (is.per_element && is.adds) v_pad(padded[1], 4, second + 4 * col, 4 * rest);
-  v_store_short(result + col, compute(is, c, v_load_short(lhs, rest), v_load_short(rhs, rest), (char *)padded[0], (char *)padded[1]), rest);
+  v_store_short(result + col,
+                compute(is, c, v_load_short(lhs, rest), v_load_short(rhs, rest), (char *)padded[0], (char *)padded[1]),
+                rest);
 }
 
-QK_INLINE void run_rows(variant is, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+QK_INLINE void run_rows(variant is, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows,
+                        ptrdiff_t cols) {
 #define SIDE(i) prepare_side(program->is_signed[i], program->zero_point[i])
   constants c = {.result = SIDE(QK_QMUL_RESULT), .lhs = SIDE(QK_QMUL_LHS), .rhs = SIDE(QK_QMUL_RHS)};
 #undef SIDE
@@ -79,7 +92,11 @@ QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams
 #undef RUN
 }
 
-static void multiply(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) { run(false, program, streams, rows, cols); }
-static void add(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) { run(true, program, streams, rows, cols); }
+static void multiply(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  run(false, program, streams, rows, cols);
+}
+static void add(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  run(true, program, streams, rows, cols);
+}
 
 const qk_qmul_kernels KERNELS = {multiply, add};

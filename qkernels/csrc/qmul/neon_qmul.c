@@ -15,7 +15,8 @@ QK_INLINE vi32 in_order(vi32 bytes) { return bytes; }
 QK_INLINE int16x8_t centre_words(vi32 bytes, const side *s, int half, bool plain) {
   if (plain) return half ? vmovl_high_s8((int8x16_t)bytes) : vmovl_s8(vget_low_s8((int8x16_t)bytes));
   const uint8x16_t flipped = (uint8x16_t)bytes ^ s->flip;
-  return (int16x8_t)(half ? vsubl_high_u8(flipped, s->zero_point) : vsubl_u8(vget_low_u8(flipped), vget_low_u8(s->zero_point)));
+  return (int16x8_t)(half ? vsubl_high_u8(flipped, s->zero_point)
+                          : vsubl_u8(vget_low_u8(flipped), vget_low_u8(s->zero_point)));
 }
 
 QK_INLINE void words_to_floats(int16x8_t words, vf32 to[2]) {

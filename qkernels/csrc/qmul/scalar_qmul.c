@@ -14,8 +14,8 @@ QK_INLINE vi32 in_order(vi32 bytes) { return bytes; }
 
 QK_INLINE void centre(vi32 bytes, const side *s, vf32 to[4], bool plain) {
   const vi32 zero = v_int(0), words[2] = {v_zip_low(bytes ^ s->flip, zero, 1), v_zip_high(bytes ^ s->flip, zero, 1)};
-  QK_UNROLL for (int i = 0; i < 4; i++)
-    to[i] = v_to_float((i % 2 ? v_zip_high(words[i / 2], zero, 2) : v_zip_low(words[i / 2], zero, 2)) - s->zero_point);
+  QK_UNROLL for (int i = 0; i < 4; i++) to[i] =
+      v_to_float((i % 2 ? v_zip_high(words[i / 2], zero, 2) : v_zip_low(words[i / 2], zero, 2)) - s->zero_point);
 }
 
 QK_INLINE void multiply_centred(vi32 a, vi32 b, const side *a_side, const side *b_side, vf32 to[4], bool plain) {
@@ -26,7 +26,8 @@ QK_INLINE void multiply_centred(vi32 a, vi32 b, const side *a_side, const side *
 }
 
 QK_INLINE vi32 pack_result(const vi32 v[4], const side *s, bool plain, bool ordered) {
-  return v_pack_u8((vi32[]){v[0] + s->zero_point, v[1] + s->zero_point, v[2] + s->zero_point, v[3] + s->zero_point}) ^ s->flip;
+  return v_pack_u8((vi32[]){v[0] + s->zero_point, v[1] + s->zero_point, v[2] + s->zero_point, v[3] + s->zero_point}) ^
+         s->flip;
 }
 
 #define KERNELS qk_scalar_qmul

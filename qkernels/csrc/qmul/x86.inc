@@ -14,7 +14,9 @@ QK_INLINE side prepare_side(bool is_signed, int zero_point) {
 }
 
 // Transposes each 16 bytes as a 4 x 4 matrix.
-QK_INLINE vi32 transpose_bytes(vi32 v) { return MM2(shuffle_epi8, v, each_16_bytes(0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703)); }
+QK_INLINE vi32 transpose_bytes(vi32 v) {
+  return MM2(shuffle_epi8, v, each_16_bytes(0x0c080400, 0x0d090501, 0x0e0a0602, 0x0f0b0703));
+}
 QK_INLINE vi32 in_order(vi32 bytes) { return transpose_bytes(unorder_four(bytes)); }
 
 QK_INLINE void centre(vi32 bytes, const side *s, vf32 to[4], bool plain) {
@@ -32,8 +34,9 @@ QK_INLINE vi32 centre_words(vi32 bytes, const side *s, int odd, bool plain) {
 QK_INLINE void multiply_centred(vi32 a, vi32 b, const side *a_side, const side *b_side, vf32 to[4], bool plain) {
   QK_UNROLL for (int odd = 0; odd < 2; odd++) {
     const vi32 x = centre_words(a, a_side, odd, plain), y = centre_words(b, b_side, odd, plain);
-    to[odd] = v_to_float(MM2(madd_epi16, x & 0xffff, y));
-    to[odd + 2] = v_to_float(MM2(madd_epi16, x & ~0xffff, y));
+    const vi32 words = MM2(mullo_epi16, x, y);  // plain products fit
+    to[odd] = v_to_float(plain ? MM2(madd_epi16, words, v_int(1)) : MM2(madd_epi16, x & 0xffff, y));
+    to[odd + 2] = v_to_float(plain ? words >> 16 : MM2(madd_epi16, x & ~0xffff, y));
   }
 }
 

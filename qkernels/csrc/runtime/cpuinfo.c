@@ -13,8 +13,8 @@
 const char *const qk_feature_names[QK_FEATURE_COUNT] = {QK_FEATURES(X)};
 #undef X
 
-enum { OSXSAVE = 27, AVX = 28 };                    // bits of CPUID leaf 1, ECX
-enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };        // masks of XCR0: the registers that the OS saves
+enum { OSXSAVE = 27, AVX = 28 };                             // bits of CPUID leaf 1, ECX
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };                 // masks of XCR0: the registers that the OS saves
 enum { ASIMD = 1, ASIMDRDM = 12, ASIMDDP = 20, I8MM = 13 };  // bits of Linux's HWCAP, and the last of HWCAP2
 
 static bool bit(uint64_t word, int index) { return word >> index & 1; }

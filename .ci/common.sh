@@ -1,0 +1,22 @@
+# Sourced by the other scripts: goes to the checkout's root and enters a venv. They need x86-64 Debian 12, as root.
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+ROOT=$PWD
+TOOLS=${QKERNELS_TOOLS:-${TMPDIR:-/tmp}/qkernels-tools}  # kept between runs
+
+[[ -e $TOOLS/venv/bin/pip ]] || python3 -m venv "$TOOLS/venv"
+source "$TOOLS/venv/bin/activate"
+pip install --quiet build wheel "setuptools>=77" Cython numpy ml_dtypes hypothesis pytest pytest-xdist "safetensors>=0.8"
+
+apt_install() {
+  dpkg -s "$@" >/dev/null 2>&1 || { apt-get -qq update && apt-get -qq install --yes --no-install-recommends "$@"; }
+}
+
+# build_into FOLDER [WRAPPER...]: builds the package there, with the environment's CC and CFLAGS.
+build_into() {
+  local folder=$1
+  shift
+  rm -rf "$folder"
+  mkdir -p "$folder"
+  "$@" python setup.py build --build-lib "$folder" --build-temp "$folder/objects" >"$folder/log" 2>&1 ||
+    { cat "$folder/log"; return 1; }
+}

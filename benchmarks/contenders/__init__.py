@@ -1,0 +1,50 @@
+"""One module per library. `prepare(job, threads)` yields each way in which it can do the job.
+
+A way is a `Runner`. All that a user could do once (packing, compiling, allocating
+the result) is done before it is yielded, so only the call itself is timed.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from contextlib import suppress
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+from jobs import Job, agrees
+
+
+class Runner(NamedTuple):
+    run: Callable[[], Any]
+    result: Callable[[], np.ndarray] | None = None  # None: `run` returns it
+    note: str = ""
+
+
+def pack_nibbles(codes: np.ndarray) -> np.ndarray:
+    """Two 4-bit codes per byte along the last axis, the first in the low half."""
+    nibbles = codes.astype(np.uint8) & 15
+    if nibbles.shape[-1] % 2:
+        nibbles = np.pad(nibbles, [(0, 0)] * (nibbles.ndim - 1) + [(0, 1)])
+    return np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
+
+
+def installed() -> dict[str, ModuleType]:
+    """qkernels, and whichever peers can be imported."""
+    found = {}
+    for module in ("qkernels_", "numpy_", "onednn", "onnxruntime_", "torch_", "openvino_", "xnnpack", "ggml"):
+        with suppress(ImportError, OSError):
+            found[module.rstrip("_")] = importlib.import_module(f"contenders.{module}")
+    return found
+
+
+def correct_runners(module: ModuleType, job: Job, want: np.ndarray, threads: int) -> list[Runner]:
+    """A way that fails, or gives a wrong result, is not timed."""
+    runners = []
+    with suppress(*[] if module.__name__.endswith("qkernels_") else [Exception]):
+        for runner in module.prepare(job, threads):
+            returned = runner.run()
+            if agrees(job, runner.result() if runner.result else returned, want):
+                runners.append(runner)
+    return runners

@@ -1,0 +1,163 @@
+"""Times the peers' cases, the limits, the other features and the cliffs; writes the tables and draws the chart."""
+
+import argparse
+import re
+import time
+import timeit
+import warnings
+from collections.abc import Callable
+from importlib.metadata import distributions
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any, NamedTuple
+
+import cliffs
+import limits
+from cases import CASES
+from contenders import correct_runners, installed
+from features import FEATURES
+from matplotlib.figure import Figure
+from threadpoolctl import threadpool_limits
+
+import qkernels as qk
+
+PACKAGES = ("numpy", "torch", "onnxruntime", "openvino", "ai-edge-litert", "llama_cpp_python")
+BURST_SECONDS = 0.02
+
+
+class Row(NamedTuple):
+    case: str
+    ours: float
+    peer: str
+    theirs: float
+    least: float
+
+    @property
+    def ratio(self) -> float:
+        return self.theirs / self.ours
+
+
+def medians(calls: list[Callable[[], Any]], rounds: int = 7, pause: float = 0) -> list[float]:
+    """Seconds per call. The calls take turns, so that a drifting clock affects all alike."""
+    first = [min(timeit.repeat(call, number=1, repeat=2)) for call in calls]
+    samples: list[list[float]] = [[] for _ in calls]
+    for _ in range(rounds):
+        for call, once, seen in zip(calls, first, samples, strict=True):
+            if once > max(20 * min(first), 0.005):  # so far behind that one sample will do
+                seen.append(once)
+                continue
+            time.sleep(pause)
+            call()
+            number = max(1, int(BURST_SECONDS / (seen[-1] if seen else once)))
+            seen.append(timeit.timeit(call, number=number) / number)
+    return [median(seen) for seen in samples]
+
+
+def compare(case: str, contenders: dict[str, Any], threads: int) -> Row:
+    job = CASES[case]()
+    want = job.expected()
+    ways = [
+        (name, way.run) for name, module in contenders.items() for way in correct_runners(module, job, want, threads)
+    ]
+    # Idle pools spin for a while, on the cores that the next contender needs.
+    times = list(
+        zip(medians([run for _, run in ways], pause=0.25 * (threads > 1)), (name for name, _ in ways), strict=True)
+    )
+    theirs, peer = min(entry for entry in times if entry[1] != "qkernels")
+    return Row(
+        case, min(seconds for seconds, name in times if name == "qkernels"), peer, theirs, limits.least_seconds(job)
+    )
+
+
+def case_table(rows: list[Row]) -> str:
+    lines = ["| case | qkernels, µs | fastest peer, µs | ratio | share of limit |", "|---|--:|--:|--:|--:|"]
+    lines += [
+        f"| {r.case} | {r.ours * 1e6:.2f} | {r.peer} {r.theirs * 1e6:.2f} | {r.ratio:.2f} | {r.least / r.ours:.0%} |"
+        for r in rows
+    ]
+    families = {
+        family: [r.ratio for r in rows if r.case.startswith(family)]
+        for family in ("qmul", "binary", "convert", "matmul", "")
+    }
+    means = [
+        f"{family or 'all'} {geometric_mean(ratios):.2f} (worst {min(ratios):.2f})"
+        for family, ratios in families.items()
+        if ratios
+    ]
+    return "\n".join([f"Geometric mean of the ratios: {', '.join(means)}.", "", *lines])
+
+
+def feature_table() -> str:
+    lines = ["| job | µs per call |", "|---|---|"]
+    with threadpool_limits(1):
+        for group, calls in (group for feature in FEATURES for group in feature()):
+            times = (
+                f"{name} {seconds * 1e6:,.{2 if seconds < 1e-5 else 0}f}"
+                for name, seconds in zip(calls, medians(list(calls.values()), 5), strict=True)
+            )
+            lines.append(f"| {group} | {'; '.join(times)} |")
+    return "\n".join(lines)
+
+
+def draw_chart(rows: list[Row], title: str, path: Path) -> None:
+    figure = Figure(figsize=(8, 1.2 + 0.2 * len(rows)), layout="constrained")
+    axes, ratios = figure.subplots(), [row.ratio for row in rows]
+    bars = axes.barh(
+        [row.case for row in rows],
+        [r - 1 for r in ratios],
+        left=1,
+        color=["#3b75af" if r >= 1 else "#c53a32" for r in ratios],
+    )
+    axes.bar_label(bars, [f"{row.ratio:.2f} {row.peer}" for row in rows], padding=3, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.axvline(2, color="grey", linewidth=0.8, linestyle=":", zorder=0)
+    axes.set(
+        xscale="log",
+        xlim=(min(ratios) / 1.6, max(ratios) * 1.6),
+        ylim=(len(rows), -1),
+        xlabel="fastest peer's time / qkernels' time",
+    )
+    axes.set_xticks([1, 1.5, 2, 3, 4, 6], ["1", "1.5", "2", "3", "4", "6"])
+    axes.minorticks_off()
+    axes.tick_params(labelsize=8)
+    figure.suptitle(title, fontsize=9)
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", help="only compare the cases that match this regular expression")
+    parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--peers", nargs="+", help="only these, such as numpy onednn torch")
+    parser.add_argument("--write", type=Path, metavar="FOLDER", help="write measurements.md and performance.png there")
+    parser.add_argument("--seed", type=int, default=0, help="of the cliff finder")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore")
+
+    contenders = {name: module for name, module in installed().items() if name in ["qkernels", *(args.peers or [name])]}
+    rows = [compare(case, contenders, args.threads) for case in CASES if re.search(args.pattern or "", case)]
+    versions = sorted({f"{package.name} {package.version}" for package in distributions() if package.name in PACKAGES})
+    setting = f"back end {qk.get_backend()}, {args.threads} thread{'s' * (args.threads > 1)}"
+    sections = [
+        f"# Measurements\n\nWritten by `benchmarks/report.py`: {setting}; {', '.join(versions)}.",
+        f"## Against the peers\n\n{case_table(rows)}",
+    ]
+    if args.pattern is None:
+        sections += [f"## One core's limits\n\n{limits.summary()}", f"## Other features\n\n{feature_table()}"]
+        found = (
+            f"{name} `out=`:\n\n```\n{cliffs.find(args.seed, 250, 1e8, name == 'With', 5)}\n```"
+            for name in ("With", "Without")
+        )
+        sections += ["## Furthest from their limit", *found]
+    print("\n\n".join(sections))
+    if args.write:
+        (args.write / "measurements.md").write_text("\n\n".join(sections) + "\n", "utf-8")
+        draw_chart(
+            rows,
+            f"Geometric mean {geometric_mean(row.ratio for row in rows):.2f}; {setting}",
+            args.write / "performance.png",
+        )
+
+
+if __name__ == "__main__":
+    main()
