@@ -49,7 +49,8 @@ HEADER = "#include <immintrin.h>" if ISAS is X86 else "#include <arm_neon.h>"
 
 # These follow the user's CFLAGS, because exact results depend on them. Link-time optimization would move
 # one file's instructions into another.
-FLAGS = ["-O3", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno", "-fno-strict-aliasing", "-fwrapv", "-fno-lto", "-std=gnu11"]
+FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno"]
+FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-fno-lto"]
 FLAGS += os.environ.get("QKERNELS_LAST_CFLAGS", "").split()  # such as -O1, for a quicker build with sanitizers
 FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden", "-fno-plt"]
 

@@ -1,6 +1,5 @@
 # Sourced by the other scripts: goes to the checkout's root and enters a venv. They need x86-64 Debian 12, as root.
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
-ROOT=$PWD
 TOOLS=${QKERNELS_TOOLS:-${TMPDIR:-/tmp}/qkernels-tools}  # kept between runs
 
 [[ -e $TOOLS/venv/bin/pip ]] || python3 -m venv "$TOOLS/venv"
@@ -10,6 +9,10 @@ pip install --quiet build wheel "setuptools>=77" Cython numpy ml_dtypes hypothes
 apt_install() {
   dpkg -s "$@" >/dev/null 2>&1 || { apt-get -qq update && apt-get -qq install --yes --no-install-recommends "$@"; }
 }
+
+# The same files are built several times.
+apt_install ccache
+export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$TOOLS/ccache
 
 # build_into FOLDER [WRAPPER...]: builds the package there, with the environment's CC and CFLAGS.
 build_into() {

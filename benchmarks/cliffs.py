@@ -63,9 +63,8 @@ class Drawer:
                 layout, slice(None)
             ),
         ]
-        self.notes.append(
-            f"{dtype.name}{list(shape)}{'' if layout == 'plain' else ' ' + layout}{order if layout == 'transposed' else ''}"
-        )
+        shown = {"plain": "", "transposed": f" transposed{order}"}.get(layout, f" {layout}")
+        self.notes.append(f"{dtype.name}{list(shape)}{shown}")
         return x.transpose(np.argsort(order))
 
     def parameters(self, shape: tuple[int, ...], may_group: bool = True) -> tuple[Any, Any, dict[str, Any]]:
@@ -211,7 +210,7 @@ def find(seed: int, draws: int, most: float, with_out: bool, show: int, family: 
     ]
     return "\n".join(
         [
-            f"{draws} draws of seed {seed}, time over limit: median {median:.1f}, 95th percentile {high:.1f}, worst {worst:.1f}",
+            f"{draws} draws of seed {seed}, time / limit: median {median:.1f}, 95% {high:.1f}, worst {worst:.1f}",
             *lines,
         ]
     )

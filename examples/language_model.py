@@ -117,7 +117,8 @@ def generate(model: Model, prompt: list[int], most: int, stop: int) -> tuple[lis
 
 def log_softmax(logits: Array) -> Array:
     shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    return np.subtract(shifted, np.log(np.exp(shifted).sum(-1, keepdims=True)))
+    normalized: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
+    return normalized
 
 
 def main() -> None:

@@ -5,12 +5,13 @@ from contextlib import suppress
 from qkernels._convert import dequantize, quantize, quantize_multiplier, reorder, requantize
 from qkernels._elementwise import binary, select, unary
 from qkernels._matmul import matmul
+from qkernels._pack_weights import pack_weights
 from qkernels._qmul import ele_qadd, ele_qmul, ele_qsub
 from qkernels._qparams import choose_qparams
 from qkernels._quantize_weights import quantize_weights
 from qkernels._records import CpuInfo, TraceRecord
 from qkernels._runtime import backends, cpuinfo, get_backend, get_num_threads, set_backend, set_num_threads, trace
-from qkernels._weights import PackedWeights, pack_weights
+from qkernels._weights import PackedWeights
 from qkernels.formats._files import load, save
 from qkernels.formats._gguf import from_gguf
 from qkernels.formats._linear import from_awq, from_gptq, from_matmul_nbits

@@ -2,9 +2,8 @@
 
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
-from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_RANK, QK_NO_TYPE, QK_S4, QK_S8, QK_S16,
-                          QK_S32, QK_S64, QK_U4, QK_U8, QK_U16, qk_job, qk_job_init, qk_run, qk_scan, qk_size,
-                          qk_stride)
+from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_RANK, QK_NO_TYPE, QK_S16, QK_S32, QK_S4,
+                          QK_S64, QK_S8, QK_U16, QK_U4, QK_U8, qk_job, qk_job_init, qk_run, qk_scan, qk_size, qk_stride)
 
 import operator
 
@@ -16,7 +15,8 @@ cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     # Takes over the caller's reference to the dtype.
-    object PyArray_NewFromDescr(void *subtype, cnp.dtype, int, const void *shape, const void *strides, void *data, int, void *)
+    object PyArray_NewFromDescr(void *subtype, cnp.dtype, int, const void *shape, const void *strides,
+                                void *data, int flags, void *parent)
     void Py_INCREF(object)
     cnp.PyTypeObject PyArray_Type
 
@@ -180,7 +180,7 @@ cdef int check_not_self_overlapping(cnp.ndarray out) except -1:
     rest = out
     while rest.ndim:
         if np.may_share_memory(rest[:1], rest[1:], max_work=100_000):
-            raise ValueError(f"out has strides {(<object>out).strides}, so its elements overlap; each must have its own memory")
+            raise ValueError(f"out has strides {(<object>out).strides}, so its elements overlap; they must not")
         rest = rest[0, ...]
     return 0
 

@@ -11,10 +11,11 @@ from libc.stdint cimport INT32_MAX, INT32_MIN
 from libc.string cimport memmove
 
 from qkernels._arrays cimport (as_array, as_index, as_tuple, check_not_self_overlapping, describe, element_type,
-                               integer_range, is_same_view, may_share_memory, new_array, redirect_to_copy, type_dtype, type_name)
-from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, qk_chain_finish, qk_chain_load, qk_chain_store, QK_S32, QK_S64, qk_chain_array, qk_chain_init, qk_chain_integer,
-                          qk_chain_is_constant, qk_chain_real, qk_enter_default_mode, qk_is_float, qk_job_size,
-                          qk_restore_mode, qk_run)
+                               integer_range, is_same_view, may_share_memory, new_array, redirect_to_copy, type_dtype,
+                               type_name)
+from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, QK_S32, QK_S64, qk_chain_array, qk_chain_finish,
+                          qk_chain_init, qk_chain_integer, qk_chain_is_constant, qk_chain_load, qk_chain_real,
+                          qk_chain_store, qk_enter_default_mode, qk_is_float, qk_job_size, qk_restore_mode, qk_run)
 from qkernels._runtime cimport is_tracing, read_runtime, report
 
 import sys
@@ -175,7 +176,7 @@ cdef class Call:
         else:
             array = <cnp.ndarray>out
             if not has_shape(job, <ptrdiff_t *>array.shape, array.ndim):
-                raise ValueError(f"out has shape {out.shape}; it must have the result's, {as_tuple(job.shape, job.ndim)}")
+                raise ValueError(f"out has shape {out.shape}; it must be {as_tuple(job.shape, job.ndim)}")
             if not cnp.PyArray_ISWRITEABLE(array):
                 raise ValueError("out is read-only; it must be writable")
             check_not_self_overlapping(array)
@@ -193,7 +194,8 @@ cdef class Call:
         return 0
 
     cdef int copy_if_overlapping(self, qk_array *array) except -1:
-        if not array.data or not may_share_memory(array, &self.chain.job.operands[0]) or not qk_job_size(&self.chain.job):
+        cdef qk_job *job = &self.chain.job
+        if not array.data or not may_share_memory(array, &job.operands[0]) or not qk_job_size(job):
             return 0
         copy = redirect_to_copy(array)
         self.keep(copy)
@@ -214,7 +216,7 @@ cdef class Call:
         if self.tracing:
             dtypes, shapes = zip(*self.traced)
             report((self.op, self.runtime.backend.name.decode(), kernel.decode(), dtypes, shapes, threads,
-                                    self.copied_bytes, perf_counter() - self.started, "; ".join(self.reasons)))
+                    self.copied_bytes, perf_counter() - self.started, "; ".join(self.reasons)))
         return self.result if self.scalar is None else self.scalar[()]
 
 
@@ -273,6 +275,6 @@ cdef int check_not_enlarging(const qk_job *job, int slot, str name) except -1:
         if array.grouped and back == job.group_back:
             continue
         if back >= job.ndim or array.shape[array.ndim - 1 - back] not in (1, job.shape[job.ndim - 1 - back]):
-            raise ValueError(f"{name} has shape {as_tuple(array.shape, array.ndim)}; it must broadcast to the result's, "
-                             f"{as_tuple(job.shape, job.ndim)}")
+            raise ValueError(f"{name} has shape {as_tuple(array.shape, array.ndim)}; it must broadcast to "
+                             f"the result's, {as_tuple(job.shape, job.ndim)}")
     return 0

@@ -18,6 +18,6 @@ cdef (int, int) fixed_point(Call call, multiplier, shift, bint is_parameter) exc
 cdef int add_step(Call call, step, str name) except -1
 cdef int add_post_ops(Call call, post_ops) except -1
 cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
-                         str zero_point_name, bint c_order=*) except *
+                           str zero_point_name, bint c_order=*) except *
 cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=*) except -1
 cdef object run_chain(Call call)

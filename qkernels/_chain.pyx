@@ -6,11 +6,11 @@ from libc.stdint cimport INT32_MAX
 from qkernels cimport _parameters as parameters
 from qkernels._arrays cimport as_array, as_dtype, element_type, result_type, scan, type_dtype, type_name
 from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_POST_OPS, QK_NO_SLOT, QK_NO_TYPE,
-                          QK_PUBLIC_STEP_COUNT, QK_S8, QK_S16, QK_S32, QK_STEP_max, QK_STEP_min, QK_STEP_mul, QK_STEP_rescale_single,
-                          QK_STEP_round, QK_STEP_shl, QK_STEP_shr, QK_U8, QK_U16, qk_array, qk_chain_apply,
-                          qk_chain_finish, qk_chain_integer, qk_chain_is_constant, qk_chain_is_float, qk_chain_load,
-                          qk_chain_step, qk_chain_store, qk_is_comparison, qk_is_float, qk_job_size, qk_range, qk_size,
-                          qk_steps, qk_type_range)
+                          QK_PUBLIC_STEP_COUNT, QK_S16, QK_S32, QK_S8, QK_STEP_max, QK_STEP_min, QK_STEP_mul,
+                          QK_STEP_rescale_single, QK_STEP_round, QK_STEP_shl, QK_STEP_shr, QK_U16, QK_U8, qk_array,
+                          qk_chain_apply, qk_chain_finish, qk_chain_integer, qk_chain_is_float, qk_chain_load,
+                          qk_chain_step, qk_chain_store, qk_is_comparison, qk_is_float, qk_range, qk_size, qk_steps,
+                          qk_type_range)
 
 from qkernels._interop import to_writable_array
 
@@ -19,6 +19,7 @@ cnp.import_array()
 cdef dict STEPS = {qk_steps[step].name.decode(): step for step in range(QK_PUBLIC_STEP_COUNT)}
 cdef tuple ROUNDINGS = ("single", "double", "double_up")  # in the order of their steps
 cdef tuple POST_OP_NAMES = tuple([f"post_ops[{index}]" for index in range(QK_MAX_POST_OPS)])
+cdef object ZERO = 0
 cdef unsigned FLOAT_TYPES = 1 << QK_F32 | 1 << QK_F16 | 1 << QK_BF16 | 1 << QK_F64
 
 
@@ -66,9 +67,10 @@ cdef bint stays_narrow(qk_step step) noexcept:
 cdef int apply(Call call, qk_step step, int slot) except -1:
     if not qk_steps[<int>step].on_floats and (call.chain.is_float or (slot and qk_chain_is_float(call.chain, slot))):
         require_integers(call, qk_steps[<int>step].name.decode(), slot)
-    if step in (QK_STEP_shl, QK_STEP_shr) and slot < call.chain.job.count and is_short_vector(&call.chain.job.operands[slot]):
+    cdef bint has_operand = QK_NO_SLOT < slot < call.chain.job.count
+    if has_operand and step in (QK_STEP_shl, QK_STEP_shr) and is_short_vector(&call.chain.job.operands[slot]):
         call.chain.ranges[slot] = scan(&call.runtime, &call.chain.job.operands[slot])  # plain counts need no saturation
-    if 0 < slot < call.chain.job.count and (call.chain.is_float or not stays_narrow(step)):
+    if has_operand and (call.chain.is_float or not stays_narrow(step)):
         call.prefer_lanes(slot, call.chain.is_float)
     call.widened |= step == QK_STEP_round and call.chain.is_float
     call.compared = qk_is_comparison(step)
@@ -172,7 +174,7 @@ cdef qk_type quantized_type(Call call, zero_point, str name) except QK_NO_TYPE:
 
 
 cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
-                         str zero_point_name, bint c_order=False) except *:
+                           str zero_point_name, bint c_order=False) except *:
     """Settles the result's dtype, checks the store's parameters against it, and binds the result."""
     cdef cnp.dtype dtype = None if out_dtype is None else as_dtype(out_dtype, "out_dtype")
     cdef qk_type element = QK_NO_TYPE if out_dtype is None else result_type(dtype, "out_dtype")
@@ -194,10 +196,10 @@ cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, ze
         dtype = type_dtype(element)
 
     cdef bint holds_codes = element != QK_BOOL and not qk_is_float(element)
-    cdef bint shifted = not holds_codes and (type(zero_point) is not int or zero_point) and as_array(zero_point, zero_point_name).any()
+    cdef bint shifted = not holds_codes and zero_point is not ZERO and as_array(zero_point, zero_point_name).any()
     if not holds_codes and (default == QUANTIZED or shifted):
         subject = zero_point_name if shifted else call.op if scale_name is None else scale_name
-        raise TypeError(f"{subject} needs an integer result, but out or out_dtype is, or defaults to, {type_name(element)}")
+        raise TypeError(f"{subject} needs an integer result, but its dtype is {type_name(element)}; set out_dtype")
     if default == DEQUANTIZED and not qk_is_float(element):
         raise TypeError(f"{call.op} needs a float result, but out or out_dtype is {type_name(element)}")
     cdef Scaling slots = Scaling(QK_NO_SLOT, parameters.zero_point(call, zero_point, zero_point_name, element))
@@ -212,7 +214,8 @@ cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, ze
 
 cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=False) except -1:
     cdef Default default = PROMOTED if scale is None else QUANTIZED
-    cdef Scaling slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point", c_order)
+    cdef Scaling slots = choose_result(call, out, out_dtype, default, scale, zero_point, "out_scale", "out_zero_point",
+                                       c_order)
     qk_chain_store(call.chain, slots.scale, slots.zero_point)
     return 0
 

@@ -22,7 +22,8 @@ def named_dtype(name: str) -> np.dtype[Any]:
         raise TypeError(
             f"an array of {name} needs the ml_dtypes package; install it, or ask for another dtype"
         ) from None
-    return np.dtype(getattr(ml_dtypes, name))
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
 
 
 def to_dtype(spelling: Any, name: str) -> np.dtype[Any]:

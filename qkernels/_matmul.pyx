@@ -5,10 +5,10 @@ from libc.stddef cimport ptrdiff_t
 
 from qkernels cimport _parameters as parameters
 from qkernels._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
-from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_S8, QK_S32, QK_SHORT_K, QK_STEP_add,
-                          QK_STEP_add_to_float, QK_STEP_mul, QK_U8, qk_array, qk_chain_apply, qk_chain_array,
-                          qk_chain_finish, qk_chain_is_float, qk_chain_keep, qk_chain_load, qk_is_float, qk_job,
-                          qk_job_size, qk_matmul, qk_matmul_report, qk_run_matmul, qk_size, qk_type)
+from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_S32, QK_S8, QK_SHORT_K, QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul,
+                          QK_U8, qk_array, qk_chain_apply, qk_chain_array, qk_chain_finish, qk_chain_is_float,
+                          qk_chain_keep, qk_chain_load, qk_is_float, qk_job, qk_job_size, qk_matmul, qk_matmul_report,
+                          qk_run_matmul, qk_size, qk_type)
 from qkernels._call cimport Call, Frame, begin, is_single
 from qkernels._chain cimport add_post_ops, store
 from qkernels._panels cimport Panels
@@ -19,8 +19,9 @@ import numpy as np
 
 from qkernels._convert import reorder
 from qkernels._interop import to_codes
+from qkernels._pack_weights import pack_weights
 from qkernels._runtime import composite
-from qkernels._weights import PackedWeights, pack_weights
+from qkernels._weights import PackedWeights
 
 cnp.import_array()
 
@@ -86,7 +87,7 @@ cdef object per_row(x, str name, const qk_matmul *m):
         return array
     wanted = (*as_tuple(m.shape, m.ndim), 1)
     if array.ndim > len(wanted) or any([have not in (1, want) for have, want in zip(array.shape[::-1], wanted[::-1])]):
-        raise ValueError(f"{name} has shape {array.shape}; it must be a scalar or have one value per row, shape {wanted}")
+        raise ValueError(f"{name} has shape {array.shape}; it must be a scalar, or one per row: {wanted}")
     return array if m.has_columns else array[..., 0]
 
 
@@ -124,7 +125,9 @@ cdef int add_bias(Call call, qk_matmul *m, bias) except -1:
 
 cdef int load_product(Call call, qk_matmul *m, Panels w, bias, x_scale) except -1:
     """Starts the chain with the product, its scales and the bias."""
-    cdef int factor = QK_NO_SLOT if x_scale is None else parameters.scale(call, per_row(x_scale, "x_scale", m), "x_scale", False)
+    cdef int factor = QK_NO_SLOT
+    if x_scale is not None:
+        factor = parameters.scale(call, per_row(x_scale, "x_scale", m), "x_scale", False)
     cdef int columns, bias_slot = QK_NO_SLOT if bias is None else add_bias(call, m, bias)
     if m.exact and w.column_scales is not None:
         scales = w.column_scales
@@ -158,7 +161,8 @@ cdef int set_activations(Call call, qk_matmul *m, Panels w, cnp.ndarray x) excep
     elif may_share_memory(&whole, &call.chain.job.operands[0]) and x.size and qk_job_size(&call.chain.job):
         reason = "x overlaps out, so it was copied"
     if reason:
-        copy = np.empty((<object>x).shape, "f4" if qk_size(whole.type) == 8 else x.dtype.newbyteorder("=") if whole.swapped else x.dtype)
+        native = x.dtype.newbyteorder("=") if whole.swapped else x.dtype
+        copy = np.empty((<object>x).shape, np.float32 if qk_size(whole.type) == 8 else native)
         composite(reorder)(x if w.order is None else x.take(w.order, -1), out=copy)
         x = copy
         call.note(reason, copy.nbytes)
@@ -184,7 +188,9 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
         raise ValueError(f"compute is {compute!r}; it must be one of {', '.join(COMPUTE)}")
     m.compute, m.has_columns = COMPUTE.index(compute), True
     m.x_group_size = LARGEST if x_group_size is None else as_index(x_group_size, "x_group_size", 1, LARGEST)
-    cdef cnp.ndarray activations = x if cnp.PyArray_CheckExact(x) else to_codes(x, "x", including=x_zero_point if type(x_zero_point) is int else 0)
+    if not cnp.PyArray_CheckExact(x):
+        x = to_codes(x, "x", including=x_zero_point if type(x_zero_point) is int else 0)
+    cdef cnp.ndarray activations = x
     cdef qk_type element = element_type(activations.descr, "x")
     if not qk_is_float(element) and element not in (QK_S8, QK_U8):
         raise TypeError(f"x has dtype {activations.dtype}; it must be a float type, int8 or uint8")
@@ -193,7 +199,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     set_shape(call, &m, panels, activations)
     if call.tracing:
         codes = w._code_type if isinstance(w, PackedWeights) else to_codes(w, "w").dtype.name
-        call.traced += [(type_name(element), (<object>activations).shape), (codes, (*panels.batch_shape, m.weights.k, m.weights.n))]
+        call.traced += [(type_name(element), x.shape), (codes, (*panels.batch_shape, m.weights.k, m.weights.n))]
 
     cdef qk_array product = qk_array(NULL, NULL, NULL, 0, QK_S32, False, False)
     frame.declared[qk_chain_array(call.chain, &product)] = element

@@ -1,4 +1,4 @@
-"""Between the logical arrays of weights and the panels that engine.h describes. The elementwise kernels do the moving."""
+"""Between the logical arrays of weights and the panels that engine.h describes, by the elementwise kernels."""
 
 import math
 from collections.abc import Iterator
@@ -83,7 +83,7 @@ def read_lanes(lanes: Array, k: int, bits: int, signed: bool) -> Array:
     if bits == 8:
         binary("xor", lanes, bias, out=codes.view(np.uint8))
     else:
-        binary("shr", lanes, np.uint8([[0], [4]]), post_ops=[("and", 15), ("sub", bias)], out=codes)
+        binary("shr", lanes, np.array([[0], [4]], np.uint8), post_ops=[("and", 15), ("sub", bias)], out=codes)
     return codes.reshape(*codes.shape[:-3], codes.shape[-3] * OCTET)[..., :k]
 
 

@@ -5,8 +5,8 @@ from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport INT32_MAX
 
 from qkernels._arrays cimport as_array, as_tuple, element_type, integer_range, scan, type_name
-from qkernels._c cimport (QK_BOOL, QK_NO_SLOT, QK_NO_TYPE, QK_S32, qk_array, qk_ceil_div, qk_chain_integer,
-                          qk_chain_is_constant, qk_chain_real, qk_is_float, qk_job, qk_range, qk_type_range)
+from qkernels._c cimport (QK_NO_SLOT, QK_NO_TYPE, qk_array, qk_ceil_div, qk_chain_integer, qk_chain_is_constant,
+                          qk_chain_real, qk_is_float, qk_job, qk_range, qk_type_range)
 from qkernels._call cimport is_single
 
 import numpy as np
@@ -78,8 +78,10 @@ cdef int scale(Call call, x, str name, bint divides) except -1:
         array = as_array(float(x) if type(x) is int else x, name)
         if is_single(array):
             slot = call.as_constant(array, name, True)
+        elif qk_is_float(element_type(array.descr, name)):
+            slot = add_parameter(call, array, name)
         else:
-            slot = add_parameter(call, array if qk_is_float(element_type(array.descr, name)) else array.astype("f4"), name)
+            slot = add_parameter(call, array.astype(np.float32), name)
     if qk_chain_is_constant(call.chain, slot):
         call.last_range.low = call.last_range.high = call.chain.constants[slot].integer & INT32_MAX
     else:

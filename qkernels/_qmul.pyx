@@ -1,10 +1,9 @@
 """ele_qmul, ele_qadd and ele_qsub: the scales are folded into multipliers once, not applied per element."""
 
 cimport numpy as cnp
-from libc.stdint cimport INT32_MAX
 
 from qkernels cimport _parameters as parameters
-from qkernels._arrays cimport as_array, describe, new_array, scan, type_dtype, type_name
+from qkernels._arrays cimport as_array, new_array, scan, type_dtype
 from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, QK_QMUL_LARGEST_MULTIPLIER, QK_QMUL_MULTIPLIER, QK_S8,
                           QK_STEP_add, QK_STEP_div, QK_STEP_mul, QK_STEP_neg, QK_U8, qk_array, qk_chain, qk_chain_apply,
                           qk_chain_array, qk_chain_finish, qk_chain_init, qk_chain_is_constant, qk_chain_keep,
@@ -146,8 +145,8 @@ cdef object run(str op, Operation operation, lhs, rhs, lhs_scale, rhs_scale, res
     cdef float smallest = from_bits(call.last_range.low)
     if untyped and types[LHS] == QK_S8:  # a guess, which says nothing about the result
         frame.declared[LHS] = QK_NO_TYPE
-    zero_points[0] = choose_result(call, out, out_dtype, QUANTIZED, None, res_zero_point, None, "res_zero_point").zero_point
-    types[0] = job.operands[0].type
+    store = choose_result(call, out, out_dtype, QUANTIZED, None, res_zero_point, None, "res_zero_point")
+    zero_points[0], types[0] = store.zero_point, job.operands[0].type
 
     cdef Multiplier[2] m
     cdef int i, count = 1 if operation == MULTIPLY else 2
@@ -193,7 +192,7 @@ def ele_qmul(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs
 
 def ele_qadd(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs_zero_point=0, res_zero_point=0,
              axis=None, out=None, out_dtype=None):
-    """Add two quantized arrays: as `ele_qmul`, but rounding `a * (lhs_scale / res_scale) + b * (rhs_scale / res_scale)`.
+    """Add two quantized arrays, as `ele_qmul` but with `a * (lhs_scale / res_scale) + b * (rhs_scale / res_scale)`.
 
     >>> qk.ele_qadd(np.uint8([138]), np.uint8([4]), 0.5, 0.25, 0.5, lhs_zero_point=128)
     array([12], dtype=uint8)

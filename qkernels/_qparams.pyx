@@ -4,10 +4,9 @@ cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport int32_t, uint32_t
 
-from qkernels._arrays cimport as_array, as_dtype, as_tuple, describe, new_array, result_type, type_dtype, type_name
-from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, QK_NO_SLOT, QK_S32, qk_array, qk_ceil_div, qk_chain_array,
-                          qk_chain_finish, qk_chain_init, qk_chain_load, qk_chain_store, qk_is_float, qk_job,
-                          qk_job_size, qk_range, qk_size, qk_threads_for, qk_type, qk_type_range)
+from qkernels._arrays cimport as_array, as_dtype, describe, new_array, result_type, type_dtype
+from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_ceil_div, qk_is_float, qk_job, qk_job_size,
+                          qk_size, qk_threads_for, qk_type)
 from qkernels._call cimport Call, Frame, begin, run_job
 
 import numpy as np
@@ -27,7 +26,8 @@ cdef tuple find_extremes(Call call, const qk_array *layout, ptrdiff_t count):
     cdef ptrdiff_t elements = qk_job_size(job)
     job.nanoseconds = 0.03
     # Each thread needs its own accumulators, which must stay small beside the input.
-    call.runtime.threads = max(1, min(qk_threads_for(&call.runtime, elements * job.nanoseconds), elements // max(count, 1) // 16))
+    cdef ptrdiff_t affordable = max(1, elements // max(count, 1) // 16)
+    call.runtime.threads = min(qk_threads_for(&call.runtime, elements * job.nanoseconds), affordable)
     cdef ptrdiff_t stride = 2 * count + 16  # the gap keeps threads off each other's cache lines
     cdef cnp.npy_intp length = call.runtime.threads * stride
     cdef cnp.ndarray found = cnp.PyArray_ZEROS(1, &length, cnp.NPY_FLOAT32, 0)
@@ -66,7 +66,8 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
         shape[call.axis] = qk_ceil_div(shape[call.axis], job.group_size)
     # In the memory order of x, accumulators are adjacent wherever x is.
     cdef cnp.ndarray scales = new_array(type_dtype(QK_F32), job.ndim, shape, &job.operands[1])
-    cdef cnp.ndarray zero_points = new_array(code_dtype if code_dtype.isnative else type_dtype(code), job.ndim, shape, &job.operands[1])
+    code_dtype = code_dtype if code_dtype.isnative else type_dtype(code)
+    cdef cnp.ndarray zero_points = new_array(code_dtype, job.ndim, shape, &job.operands[1])
     cdef qk_array layout
     describe(scales, "scale", &layout, call.reserve(2 * job.ndim))
     layout.grouped = job.group_size > 0

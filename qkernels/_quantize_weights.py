@@ -6,10 +6,11 @@ import numpy as np
 
 from qkernels._elementwise import binary
 from qkernels._interop import BFLOAT16_BITS, INT4_BITS, to_array
+from qkernels._pack_weights import check_bits_and_groups, pack_weights
 from qkernels._packing import Array, pieces, split
 from qkernels._qparams import choose_qparams
 from qkernels._runtime import composite
-from qkernels._weights import PackedWeights, check_bits_and_groups, pack_weights
+from qkernels._weights import PackedWeights
 
 ELEMENTS_AT_ONCE = 1 << 18  # of rounding errors, so that they stay cached
 
@@ -31,7 +32,7 @@ def _use_all_16_codes(groups: Array, scale: Array, leans_high: Array) -> None:
     axis = -1 if abs(groups.strides[-1]) > abs(groups.strides[-2]) or groups.shape[-3] == 1 else -3
     step = max(16 if axis == -1 else 1, ELEMENTS_AT_ONCE * groups.shape[axis] // max(groups.size, 1))
     for start in range(0, groups.shape[axis], step):
-        part = (..., slice(start, start + step), *[slice(None)] * (-1 - axis))
+        part: Any = (..., slice(start, start + step), *[slice(None)] * (-1 - axis))
         other = scale[part] * np.where(leans_high[part], np.float32(-7 / 8), np.float32(7 / 8))
         with np.errstate(all="ignore"):
             # The margin covers the rounding of the sums.

@@ -6,8 +6,8 @@ from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport uint64_t
 
 from qkernels._arrays cimport new_array
-from qkernels._c cimport (QK_MAX_STREAMS, QK_PUBLIC_STEP_COUNT, QK_STEP_shl, QK_STEP_shr, qk_backend, qk_enter_default_mode, qk_kernel,
-                          qk_program, qk_restore_mode, qk_runtime, qk_stream)
+from qkernels._c cimport (QK_MAX_STREAMS, QK_PUBLIC_STEP_COUNT, QK_STEP_shl, QK_STEP_shr, qk_backend,
+                          qk_enter_default_mode, qk_kernel, qk_program, qk_restore_mode, qk_runtime, qk_stream)
 from qkernels._runtime cimport is_tracing, read_runtime
 
 cnp.import_array()
@@ -58,7 +58,9 @@ cdef inline void point_at(qk_stream *stream, cnp.ndarray array) noexcept:
 
 
 cdef inline bint is_apart_or_same(const qk_stream *x, const qk_stream *out, Py_ssize_t size) noexcept:
-    return x.data + size * x.step <= out.data or out.data + size * out.step <= x.data or (x.data == out.data and x.step == out.step)
+    if x.data == out.data:
+        return x.step == out.step
+    return x.data + size * x.step <= out.data or out.data + size * out.step <= x.data
 
 
 cdef object repeat(qk_step step, a, b, out):
@@ -90,11 +92,11 @@ cdef int remember(qk_step step, Call call, a, b, out, result) except -1:
     if not small_size(<cnp.ndarray>a) or call.chain.job.count != 3 or step in (QK_STEP_shl, QK_STEP_shr):
         return 0
     for x in (a, b):
-        if (<cnp.ndarray>x).descr.kind in b"iu" and cnp.PyArray_ITEMSIZE(<cnp.ndarray>x) + ((<cnp.ndarray>x).descr.kind == b"u") > 4:
+        if x.dtype.kind in "iu" and x.itemsize + (x.dtype.kind == "u") > 4:
             return 0
     cdef Compiled compiled = Compiled.__new__(Compiled)
     compiled.a, compiled.b, compiled.result, compiled.had_out = a.dtype, b.dtype, result.dtype, out is not None
-    compiled.backend, compiled.kernel, compiled.program = call.runtime.backend, <qk_kernel *>call.chain.job.kernel, call.chain.program
-    if call.chain.job.program == &call.chain.program:
-        last[step] = compiled
+    compiled.backend, compiled.program = call.runtime.backend, call.chain.program
+    compiled.kernel = <qk_kernel *>call.chain.job.kernel
+    last[step] = compiled
     return 0

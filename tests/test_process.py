@@ -12,10 +12,8 @@ from support import EFFORT, assert_runs
 import qkernels as qk
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc, or forks")
-measures_memory = pytest.mark.skipif(
-    sys.platform != "linux" or "QEMU_CPU" in os.environ or "san.so" in os.environ.get("LD_PRELOAD", ""),
-    reason="emulators and sanitizers have memory of their own",
-)
+NATIVE = "QEMU_CPU" not in os.environ and "san.so" not in os.environ.get("LD_PRELOAD", "")
+measures_memory = pytest.mark.skipif(sys.platform != "linux" or not NATIVE, reason="needs the process's true memory")
 
 PRELUDE = """
 import os, resource, sys, threading, time
@@ -87,7 +85,8 @@ def test_the_pool_starts_late_and_then_sleeps():
         workers = set(os.listdir("/proc/self/task")) - before
         assert 1 <= len(workers) <= 15
         def switches():
-            return [line for task in workers for line in open(f"/proc/self/task/{task}/status") if "ctxt" in line or "State" in line]
+            lines = (line for task in workers for line in open(f"/proc/self/task/{task}/status"))
+            return [line for line in lines if "ctxt" in line or "State" in line]
         for _ in range(100):
             earlier = switches()
             time.sleep(0.1)
@@ -105,7 +104,8 @@ def test_fork_at_any_moment():
         def churn():
             while True:
                 work()
-        threading.Thread(target=churn, daemon=True).start()
+        # Emulators and sanitizers have locks of their own, which a busy thread may hold at the fork.
+        work() if {not NATIVE} else threading.Thread(target=churn, daemon=True).start()
         for _ in range({int(30 * min(EFFORT, 1))}):
             child = os.fork()
             if not child:
@@ -133,7 +133,8 @@ def test_small_thread_stacks():
         def deep():
             work()
             square = x[:90_000].reshape(300, 300)
-            qk.binary("add", square, square.T, post_ops=[("clip", square[::-1], square[:, :1])] * 32, out_scale=x[1:301], axis=0)
+            steps = [("clip", square[::-1], square[:, :1])] * 32
+            qk.binary("add", square, square.T, post_ops=steps, out_scale=x[1:301], axis=0)
             qk.ele_qmul(np.int8(square), np.int8(square).T, np.float16(x[:300]), 1, 1, axis=0)
             qk.matmul(square, qk.quantize_weights(square, bits=4), compute="int8", post_ops=["gelu", ("add", square.T)])
             print("done")
@@ -165,7 +166,8 @@ def test_failed_allocations():
         out = np.full((500, 16), 7, np.float32)
         counts = sys.getrefcount(rows), sys.getrefcount(out)
         limit_memory(1 << 20)
-        for call in [lambda: qk.matmul(rows, long, out=out), lambda: qk.reorder(rows), lambda: qk.reorder(rows[::-1], out=rows)] * 100:
+        calls = [lambda: qk.matmul(rows, long, out=out), lambda: qk.reorder(rows)]
+        for call in [*calls, lambda: qk.reorder(rows[::-1], out=rows)] * 100:
             try:
                 call()
                 raise SystemExit("it found memory")
@@ -209,8 +211,9 @@ def test_a_million_calls_leak_nothing():
                 pass
         calls = [
             lambda: qk.binary("add", a, a), lambda: qk.binary("add", a, q, post_ops=steps, out=out), refused,
-            lambda: qk.ele_qadd(q, q, scale, 1, 2), lambda: qk.quantize(a, scale, q[0]), lambda: qk.choose_qparams(a, axis=0),
-            lambda: qk.matmul(q, small, bias=scale, x_zero_point=1), lambda: qk.select(q, a, 0), lambda: qk.requantize(q, 5, 2),
+            lambda: qk.ele_qadd(q, q, scale, 1, 2), lambda: qk.quantize(a, scale, q[0]),
+            lambda: qk.choose_qparams(a, axis=0), lambda: qk.requantize(q, 5, 2),
+            lambda: qk.matmul(q, small, bias=scale, x_zero_point=1), lambda: qk.select(q, a, 0),
             lambda: qk.unary("abs", a[0], out=a[0, ::-1]),
         ]
         def state(rounds):

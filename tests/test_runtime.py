@@ -15,7 +15,8 @@ from qkernels._runtime import backends_for
 X86 = ["avx512_bf16", "avx512_vnni", "avx512", "avx2_vnni", "avx2", "scalar"]
 ARM = ["neon_i8mm", "neon_dotprod", "neon", "scalar"]
 ALL = {"x86_64": X86, "AMD64": X86, "aarch64": ARM, "arm64": ARM}.get(platform.machine(), ["scalar"])
-BUILT = backends_for(**dict.fromkeys(["leaf1_ecx", "leaf7_ebx", "leaf7_ecx", "leaf7_1_eax", "xcr0", "hwcap", "hwcap2"], 2**32 - 1))
+REGISTERS = ["leaf1_ecx", "leaf7_ebx", "leaf7_ecx", "leaf7_1_eax", "xcr0", "hwcap", "hwcap2"]
+BUILT = backends_for(**dict.fromkeys(REGISTERS, 2**32 - 1))
 
 HASWELL = {"leaf1_ecx": 0x7FFAFBFF, "leaf7_ebx": 0x27AB, "xcr0": 7}
 SKYLAKE_X = HASWELL | {"leaf7_ebx": 0xD39FFFFB, "xcr0": 0xE7}

@@ -94,7 +94,7 @@ def binary(job: Binary, channel_last: bool, scales: tuple[Any, ...] = (), out: A
         args[POST_OP * (i + 1) | SRC1] = fit(operand[0])
         call("post_ops_append_binary", post_ops, OPS[op], describe(fit(operand[0])))
     call("primitive_attr_set_post_ops", attr, post_ops)
-    for arg, scale in zip((SRC, SRC1), scales):
+    for arg, scale in zip((SRC, SRC1), scales, strict=False):
         call("primitive_attr_set_scales_mask", attr, arg, 0)
         args[SCALES | arg] = np.array([scale], np.float32)
     desc = create(

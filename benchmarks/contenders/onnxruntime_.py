@@ -78,8 +78,8 @@ def matmuls(job: Matmul, threads: int) -> Iterator[Runner]:
 
 def prepare(job: Job, threads: int) -> Iterator[Runner]:
     if isinstance(job, QBinary) and not job.scales[0].ndim:
-        constants = dict(zip(("sa", "sb", "so"), job.scales))
-        constants |= dict(zip(("za", "zb", "zo"), map(job.a.dtype.type, job.zero_points)))
+        constants = dict(zip(("sa", "sb", "so"), job.scales, strict=False))
+        constants |= dict(zip(("za", "zb", "zo"), map(job.a.dtype.type, job.zero_points), strict=False))
         feeds, order = {"a": job.a, "b": job.b}, "a sa za b sb zb so zo"
         yield node(
             f"QLinear{job.op.title()}", feeds, constants, np.empty_like(job.a), threads, order, domain="com.microsoft"

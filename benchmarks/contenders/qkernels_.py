@@ -15,7 +15,7 @@ def prepare(job: Job, threads: int) -> Iterator[Runner]:
     qk.set_num_threads(threads)
     if isinstance(job, QBinary):
         names = ("lhs_zero_point", "rhs_zero_point", "res_zero_point")
-        points = {name: point for name, point in zip(names, job.zero_points) if point}
+        points = {name: point for name, point in zip(names, job.zero_points, strict=False) if point}
         scales = [scale if scale.ndim else float(scale) for scale in job.scales]
         points |= {"axis": -1} if job.scales[0].ndim else {}
         function = getattr(qk, f"ele_q{job.op}")

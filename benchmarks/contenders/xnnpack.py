@@ -56,7 +56,7 @@ def run_operator(
 
 def prepare(job: Job, threads: int) -> Iterator[Runner]:
     if isinstance(job, QBinary) and not job.scales[0].ndim:
-        a, b, out = zip((job.a, job.b, job.a), job.scales, job.zero_points)
+        a, b, out = zip((job.a, job.b, job.a), job.scales, job.zero_points, strict=False)
         yield run_operator(job.op.upper(), [a, b], [], out, threads)
     elif isinstance(job, Convert) and job.axis is None and job.x.flags.c_contiguous:
         out, params = np.empty(job.x.shape, job.dtype), (job.scale, job.zero_point)

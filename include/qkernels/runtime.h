@@ -3,9 +3,8 @@
 #include "qkernels/array.h"
 
 #define QK_FEATURES(X) \
-  X(avx2) \
-  X(fma) X(f16c) X(avx_vnni) X(avx512f) X(avx512bw) X(avx512dq) X(avx512vl) X(avx512_vnni) X(avx512_bf16) X(neon) \
-      X(dotprod) X(i8mm)
+  X(avx2) X(fma) X(f16c) X(avx_vnni) X(avx512f) X(avx512bw) X(avx512dq) X(avx512vl) X(avx512_vnni) X(avx512_bf16) \
+  X(neon) X(dotprod) X(i8mm)
 
 #define X(name) QK_FEATURE_##name,
 enum { QK_FEATURES(X) QK_FEATURE_COUNT };

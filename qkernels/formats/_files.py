@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 
+from qkernels._packing import Array
 from qkernels._weights import PackedWeights
 from qkernels.formats._record import ARRAYS, VERSION, check_version, from_record, to_record
 
@@ -23,7 +24,8 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeights]) -> 
 
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights is a {type(weights).__name__}; it must be a dict from names to PackedWeights")
-    headers, tensors = {}, {}
+    headers = {}
+    tensors: dict[str, Array] = {}
     for name, w in weights.items():
         if not isinstance(name, str) or not isinstance(w, PackedWeights):
             raise TypeError(f"weights has {name!r}: {type(w).__name__}; it must map strings to PackedWeights")

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from qkernels._elementwise import binary
+from qkernels._pack_weights import pack_weights
 from qkernels._packing import Array
 from qkernels._runtime import composite
-from qkernels._weights import PackedWeights, pack_weights
+from qkernels._weights import PackedWeights
 from qkernels.formats._bits import fields, merge_last
 
 

@@ -8,9 +8,10 @@ import numpy as np
 from qkernels._arrays import checked_index
 from qkernels._convert import reorder
 from qkernels._interop import to_array
+from qkernels._pack_weights import check_bits_and_groups, pack_weights
 from qkernels._packing import Array, split
 from qkernels._runtime import composite
-from qkernels._weights import PackedWeights, check_bits_and_groups, pack_weights
+from qkernels._weights import PackedWeights
 from qkernels.formats._bits import checked, merge_last, unpack_last_axis
 
 _WORDS = ("int32", "uint32")

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from qkernels._elementwise import binary
+from qkernels._pack_weights import pack_weights, smallest_exact
 from qkernels._packing import Array
 from qkernels._runtime import composite
-from qkernels._weights import PackedWeights, pack_weights, smallest_exact
+from qkernels._weights import PackedWeights
 from qkernels.formats._bits import checked, unpack_last_axis
 
 VERSION = 1

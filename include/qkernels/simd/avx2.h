@@ -29,8 +29,9 @@ QK_INLINE vi32 v_round_saturated(vf32 v) { return (v_round(v) ^ (v >= 0x1p31f)) 
   v = combine(v, (__typeof__(v))_mm256_shuffle_epi32((native)v, 0xb1)); \
   return v[0];
 #define PLUS(a, b) ((a) + (b))
-QK_INLINE int32_t v_largest(vi32 v){ACROSS(v, v_max)} QK_INLINE int32_t v_sum(vi32 v){ACROSS(v, PLUS)}
-QK_INLINE float v_sum_f(vf32 v){ACROSS(v, PLUS)}
+QK_INLINE int32_t v_largest(vi32 v) { ACROSS(v, v_max) }
+QK_INLINE int32_t v_sum(vi32 v) { ACROSS(v, PLUS) }
+QK_INLINE float v_sum_f(vf32 v) { ACROSS(v, PLUS) }
 #undef PLUS
 #undef ACROSS
 

@@ -86,9 +86,21 @@ QK_INLINE native round_to_top_half(vf32 v) {
   return _mm512_mask_add_epi32((native)v_int(-1), not_nan(v), (native)v, half);
 }
 
-QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) {
-  const vi32 odd_words = (vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x40004 + 0x30001;
-  return (vi32)_mm512_permutex2var_epi16(round_to_top_half(a), (native)odd_words, round_to_top_half(b));
+QK_INLINE vi32 lane_numbers(void) { return (vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+
+QK_INLINE vi32 top_halves(native a, native b) { return (vi32)_mm512_permutex2var_epi16(a, (native)(lane_numbers() * 0x40004 + 0x30001), b); }
+
+QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) { return top_halves(round_to_top_half(a), round_to_top_half(b)); }
+
+#define OWN_PACK_TOP_HALVES
+QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {
+  const vi32 low = top_halves((native)v[0], (native)v[1]), high = top_halves((native)v[2], (native)v[3]);
+  return order_two(is_signed ? MM2(packs_epi16, low, high) : MM2(packus_epi16, low, high));
+}
+
+#define OWN_LOAD_BF16
+QK_INLINE vf32 v_load_bf16(const void *from) {
+  return (vf32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (native)(lane_numbers() << 16), _mm512_castsi256_si512(_mm256_loadu_si256(from)));
 }
 
 // The table as 128 words: bits 1 to 7 of an index choose the word, and bit 0 its half.

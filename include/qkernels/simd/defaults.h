@@ -89,3 +89,15 @@ QK_INLINE bool v_all_differ(vi32 v, int32_t from) { return v_all(v != from); }
 // Whether each lane has at least one of these bits.
 QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return v_all((v & bits) != 0); }
 #endif
+
+#ifndef OWN_PACK_TOP_HALVES
+// As v_pack_s8 or v_pack_u8, from the top 16 bits of each lane.
+QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {
+  const vi32 shifted[4] = {v[0] >> 16, v[1] >> 16, v[2] >> 16, v[3] >> 16};
+  return is_signed ? v_pack_s8(shifted) : v_pack_u8(shifted);
+}
+#endif
+
+#ifndef OWN_LOAD_BF16
+QK_INLINE vf32 v_load_bf16(const void *from) { return (vf32)((vu32)v_load_u16(from) << 16); }
+#endif

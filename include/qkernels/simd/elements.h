@@ -12,7 +12,7 @@
 QK_INLINE vi32 load_lanes(const void *from, qk_type type) {
   switch (type) {
     case QK_F16: return (vi32)v_load_f16(from);
-    case QK_BF16: return (vi32)((vu32)v_load_u16(from) << 16);
+    case QK_BF16: return (vi32)v_load_bf16(from);
     case QK_F64: return LOAD_WIDE(double, vf32, from);
     case QK_S8: return v_load_s8(from);
     case QK_U8: return v_load_u8(from);

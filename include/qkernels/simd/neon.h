@@ -75,6 +75,15 @@ QK_INLINE vi32 v_pack_u8(const vi32 v[4]) {
   return (vi32)vqmovun_high_s16(vqmovun_s16((int16x8_t)v_pack_s16(v[0], v[1])), (int16x8_t)v_pack_s16(v[2], v[3]));
 }
 
+#define OWN_PACK_TOP_HALVES
+QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {
+  const int16x8_t low = vuzp2q_s16((int16x8_t)v[0], (int16x8_t)v[1]), high = vuzp2q_s16((int16x8_t)v[2], (int16x8_t)v[3]);
+  return is_signed ? (vi32)vqmovn_high_s16(vqmovn_s16(low), high) : (vi32)vqmovun_high_s16(vqmovun_s16(low), high);
+}
+
+#define OWN_LOAD_BF16
+QK_INLINE vf32 v_load_bf16(const void *from) { return (vf32)vshll_n_u16((uint16x4_t)vld1_u8(from), 16); }
+
 #define NARROW(name, suffix, type) \
   QK_INLINE vi32 v_add_##name(vi32 a, vi32 b) { return NEON2(vqaddq_##suffix, type, a, b); } \
   QK_INLINE vi32 v_sub_##name(vi32 a, vi32 b) { return NEON2(vqsubq_##suffix, type, a, b); } \
@@ -96,7 +105,7 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = (vi32){0, 4, 8, 12} + (which - 256);  // the other three bytes are out of range
-  return (vf32)(NEON2(vqtbl1q_u8, uint8x16_t, v, from) | 0x4b000000);
+  return *earlier = (vf32)vqtbx1q_u8((uint8x16_t)*earlier, (uint8x16_t)v, (uint8x16_t)from);
 }
 
 #define PICK_BYTES 16

@@ -3,11 +3,11 @@
 #define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
 #define LANES_AT(i, type) load_lanes(at + (i) * LANES * qk_size(type), type)
 
-QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type type, bool past_cache) {
+QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type type, bool past_cache, bool top_halves) {
   const int per_store = 4 / qk_size(type);
   vectors /= per_store;
-  EACH (i) {
-    const vi32 packed = pack_lanes(value + i * per_store, type);
+  EACH(i) {
+    const vi32 packed = top_halves ? v_pack_top_halves(value + i * per_store, type == QK_S8) : pack_lanes(value + i * per_store, type);
     past_cache ? v_stream(to + i * VBYTES, packed) : v_store(to + i * VBYTES, packed);
   }
 }
@@ -31,21 +31,22 @@ QK_INLINE vi32 quantize_exactly(vi32 value, vf32 scale, vi32 zero_point) {
   return add_small_i(v_round_small((vf32)value / scale), zero_point);
 }
 
-// Returns false, and changes nothing, if it is too close to call.
-QK_INLINE bool estimate_four(vi32 *value, const vf32 factor[4], const vf32 addend[4]) {
-  vi32 fixed[4];
+// Gives the codes in the top halves of their lanes. Returns false if it is too close to call.
+QK_INLINE bool estimate_four(const vi32 *value, const vf32 factor[4], const vf32 addend[4], vi32 *fixed) {
   QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = v_round(v_fma((vf32)value[i], factor[i], addend[i]));
   const vi32 least = v_min_U16(v_min_U16(fixed[0], fixed[1]), v_min_U16(fixed[2], fixed[3]));
-  if (__builtin_expect(!v_all_have(least, 0xfff8), 0)) return false;
-  QK_UNROLL for (int i = 0; i < 4; i++) value[i] = fixed[i] >> 16;
-  return true;
+  return __builtin_expect(v_all_have(least, 0xfff8), 1);
 }
 
+QK_INLINE vi32 to_top_half(vi32 code) { return shl_small_i(v_clamp(code, INT16_MIN, INT16_MAX), v_int(16)); }
+
+// Leaves the codes in the top halves of their lanes.
 QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
-  if (estimate_four(value, (vf32[]){q->factor, q->factor, q->factor, q->factor},
-                    (vf32[]){q->addend, q->addend, q->addend, q->addend}))
-    return;
-  QK_UNROLL for (int i = 0; i < 4; i++) value[i] = quantize_exactly(value[i], q->scale, q->zero_point);
+  const vf32 factor[4] = {q->factor, q->factor, q->factor, q->factor}, addend[4] = {q->addend, q->addend, q->addend, q->addend};
+  vi32 fixed[4];
+  if (!estimate_four(value, factor, addend, fixed))
+    QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = to_top_half(quantize_exactly(value[i], q->scale, q->zero_point));
+  QK_UNROLL for (int i = 0; i < 4; i++) value[i] = fixed[i];
 }
 
 // Where a conversion that fails gives INT32_MIN, one look for that is cheaper than guarding four conversions.

@@ -21,7 +21,7 @@ QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_
   if (!size) return (cursor){0};
   if (in_register) return (cursor){.splat = v_splat(stream->data, size), .in_register = true};
   if (!stream->splat) return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0};
-  EACH (i) buffer[i] = v_splat(stream->data, size);
+  EACH(i) buffer[i] = v_splat(stream->data, size);
   return (cursor){(const char *)buffer};
 }
 
@@ -41,26 +41,30 @@ QK_TYPES(X)
   QK_INLINE void step_##name(vi32 *value, cursor c, ptrdiff_t col, const quantizer *q) { __VA_ARGS__; }
 #define LOAD(name, type, converts) \
   STEP(name, QK_##type | converts << 4, SIZE_##type, \
-       EACH (i) value[i] = converts ? (vi32)v_to_float(read_##type(c, col, i)) : read_##type(c, col, i))
+       EACH(i) value[i] = converts ? (vi32)v_to_float(read_##type(c, col, i)) : read_##type(c, col, i))
 #define FLOAT_STEP(name, type) \
   STEP(name##_##type, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_##type), SIZE_##type, \
-       EACH (i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(read_##type(c, col, i), QK_##type)))
+       EACH(i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(read_##type(c, col, i), QK_##type)))
 #define BARE_STEP(name) \
   STEP(name, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_NO_TYPE), 0, \
-       EACH (i) value[i] = (vi32)name##_f((vf32)value[i]))
+       EACH(i) value[i] = (vi32)name##_f((vf32)value[i]))
 #define INTEGER_STEP(name, type) \
   STEP(integer_##name##_##type, QK_STEP_KEY(QK_OP_INTEGER + QK_STEP_##name, QK_##type), SIZE_##type, \
-       EACH (i) value[i] = name##_i(value[i], read_##type(c, col, i)))
+       EACH(i) value[i] = name##_i(value[i], read_##type(c, col, i)))
 #define NARROW_STEP(name, type) \
   STEP(narrow_##name##_##type, QK_STEP_KEY(QK_OP_##name##_##type, QK_NO_TYPE), SIZE_##type, \
-       EACH (i) value[i] = v_##name##_##type(value[i], read_S32(c, col, i)))
+       EACH(i) value[i] = v_##name##_##type(value[i], read_S32(c, col, i)))
 
 STEP(none, 0, 0, )
-STEP(narrow_1, QK_NO_TYPE, 1, EACH (i) value[i] = read_S32(c, col, i))
-STEP(narrow_2, QK_NO_TYPE, 2, EACH (i) value[i] = read_S32(c, col, i))
+STEP(narrow_1, QK_NO_TYPE, 1, EACH(i) value[i] = read_S32(c, col, i))
+STEP(narrow_2, QK_NO_TYPE, 2, EACH(i) value[i] = read_S32(c, col, i))
 STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(value))
-STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, if (c.in_register) return quantize_four(value, q);
-     EACH (i) value[i] = quantize_exactly(value[i], (vf32)read_F32(c, col, i), q->zero_point))
+
+// With a splat for a scale, this leaves the codes in the top halves of their lanes, for the store to take from there.
+STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, {
+  if (c.in_register) return quantize_four(value, q);
+  EACH(i) value[i] = quantize_exactly(value[i], (vf32)read_F32(c, col, i), q->zero_point);
+})
 #include "fused_list.h"
 
 QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
@@ -74,7 +78,10 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
   const cursor c##k = start(&streams[fused->slots[k]], SIZE_OF_##step, buffers[k], k && splats); \
   if ((int)KEY_OF_##step == KEY_OF_quantize) \
     q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), v_splat(streams[fused->zero_point].data, 4));
-#define APPLY(k, step) step_##step(value, c##k, col, &q);
+#define APPLY(k, step) \
+  if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
+  step_##step(value, c##k, col, &q); \
+  if (KEY_OF_##step) top_halves = splats && (int)KEY_OF_##step == KEY_OF_quantize;
 #define PREFETCH(k, step) prefetch(c##k, col, SIZE_OF_##step, block);
 
 // In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
@@ -96,14 +103,16 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
         const bool past_cache = streams[0].past_cache && (uintptr_t)result % QK_LINE == 0; \
         for (ptrdiff_t col = 0; col <= cols - block; col = next += block) { \
           EACH_STEP(PREFETCH, from, __VA_ARGS__) \
+          bool top_halves = false; \
           EACH_STEP(APPLY, from, __VA_ARGS__) \
-          store_block(result + col * size, value, vectors, QK_##to, past_cache); \
+          store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves); \
         } \
       } \
       for (; next < cols; next += block) { \
         const ptrdiff_t col = QK_MIN(next, cols - block); \
+        bool top_halves = false; \
         EACH_STEP(APPLY, from, __VA_ARGS__) \
-        store_block(result + col * size, value, vectors, QK_##to, false); \
+        store_block(result + col * size, value, vectors, QK_##to, false, top_halves); \
       } \
       if (!--rows) return; \
     } \
@@ -115,7 +124,8 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     NAME(from, to##_rows, __VA_ARGS__)(program, streams, rows, cols, false); \
   }
 #define CASE(from, to, a, b, c, d) \
-  case QK_FUSED_KEY(KEY_OF_##from, 0, IS_NARROW(from) ? SIZE_OF_##from : (int)QK_##to, KEY_OF_##a, KEY_OF_##b, KEY_OF_##c, KEY_OF_##d): \
+  case QK_FUSED_KEY(KEY_OF_##from, 0, IS_NARROW(from) ? SIZE_OF_##from : (int)QK_##to, \
+                    KEY_OF_##a, KEY_OF_##b, KEY_OF_##c, KEY_OF_##d): \
     return NAME(from, to, a, b, c, d);
 
 // Fills a list of steps up with `none`.

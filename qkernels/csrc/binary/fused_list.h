@@ -1,6 +1,6 @@
 // The programs that have a loop of their own: LOOP(load, stored type, steps...). float32 is stored as S32.
 // Any other program gives the same results in the interpreter, in up to twice the time while its data is cached.
-// clang-format off
+// clang-format off: it is a table
 LOAD(F32, F32, 0) LOAD(F16, F16, 0) LOAD(BF16, BF16, 0)
 LOAD(S8, S8, 1) LOAD(U8, U8, 1) LOAD(S32, S32, 1)
 LOAD(integer_S8, S8, 0) LOAD(integer_U8, U8, 0) LOAD(integer_S32, S32, 0)
@@ -11,12 +11,15 @@ BARE_STEP(relu) BARE_STEP(round_small)
 INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
 INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
 QK_NARROW_STEPS(NARROW_STEP)
-#define ACTIVATIONS(X, ...) X(exp, __VA_ARGS__) X(tanh, __VA_ARGS__) X(sigmoid, __VA_ARGS__) X(silu, __VA_ARGS__) X(gelu, __VA_ARGS__) X(gelu_tanh, __VA_ARGS__)
+#define ACTIVATIONS(X, ...) \
+  X(exp, __VA_ARGS__) X(tanh, __VA_ARGS__) X(sigmoid, __VA_ARGS__) \
+  X(silu, __VA_ARGS__) X(gelu, __VA_ARGS__) X(gelu_tanh, __VA_ARGS__)
 #define ACTIVATION_STEP(name, ...) BARE_STEP(name)
 #define ACTIVATION_LOOP(name, type, stored) LOOP(type, stored, name)
 ACTIVATIONS(ACTIVATION_STEP, )
 
-#define TO_FLOATS(from, ...) LOOP(from, S32, ##__VA_ARGS__) LOOP(from, F16, ##__VA_ARGS__) LOOP(from, BF16, ##__VA_ARGS__)
+#define TO_FLOATS(from, ...) \
+  LOOP(from, S32, ##__VA_ARGS__) LOOP(from, F16, ##__VA_ARGS__) LOOP(from, BF16, ##__VA_ARGS__)
 #define TO_BYTES(from, ...) LOOP(from, S8, ##__VA_ARGS__) LOOP(from, U8, ##__VA_ARGS__)
 #define TO_INTEGERS(from, ...) LOOP(from, S32, ##__VA_ARGS__, round) TO_BYTES(from, ##__VA_ARGS__, round)
 #define TO_ANY(...) TO_FLOATS(__VA_ARGS__) TO_INTEGERS(__VA_ARGS__)

@@ -38,16 +38,17 @@ QK_INLINE void convert_four(qk_type from, qk_type to, qk_type code, char *result
 #define OF_ROW(member, i) v_splat((const int32_t *)all->member + row[i], 4)
 #define FOUR(member) \
   (vf32[]){(vf32)OF_ROW(member, 0), (vf32)OF_ROW(member, 1), (vf32)OF_ROW(member, 2), (vf32)OF_ROW(member, 3)}
-  EACH (i) value[i] = LANES_AT(i, from);
+  EACH(i) value[i] = LANES_AT(i, from);
   if (qk_is_float(to)) {
-    EACH (i) value[i] = (vi32)(v_to_float(value[i] - OF_ROW(zero_point, i)) * (vf32)OF_ROW(scale, i));
-    return store_block(result, value, vectors, to, false);
+    EACH(i) value[i] = (vi32)(v_to_float(value[i] - OF_ROW(zero_point, i)) * (vf32)OF_ROW(scale, i));
+    return store_block(result, value, vectors, to, false, false);
   }
-  if (!estimate_four(value, FOUR(factor), FOUR(addend)))
-    EACH (i) value[i] = quantize_exactly(value[i], (vf32)OF_ROW(scale, i), OF_ROW(zero_point, i));
+  vi32 fixed[4];
+  if (!estimate_four(value, FOUR(factor), FOUR(addend), fixed))
+    EACH(i) fixed[i] = to_top_half(quantize_exactly(value[i], (vf32)OF_ROW(scale, i), OF_ROW(zero_point, i)));
 #undef FOUR
 #undef OF_ROW
-  vi32 bytes = pack_lanes(value, to);
+  vi32 bytes = v_pack_top_halves(fixed, to == QK_S8);
   if (code == QK_S4) bytes = v_max_S8(v_min_S8(bytes, v_int(0x07070707)), v_int((int32_t)0xf8f8f8f8)) & 0x0f0f0f0f;
   if (code == QK_U4) bytes = v_min_U8(bytes, v_int(0x0f0f0f0f));
   v_store(result, bytes);
@@ -95,7 +96,9 @@ static void run_groups(const void *program, qk_stream *streams, ptrdiff_t rows, 
 #define TRY(a, b) \
   if (groups->from == QK_##a && to == QK_##b) return convert_groups(QK_##a, QK_##b, groups, streams, rows, cols);
 #define BOTH_WAYS(real) TRY(real, S8) TRY(real, U8) TRY(S8, real) TRY(U8, real) TRY(S4, real) TRY(U4, real)
-  BOTH_WAYS(F32) BOTH_WAYS(F16) BOTH_WAYS(BF16)
+  BOTH_WAYS(F32)
+  BOTH_WAYS(F16)
+  BOTH_WAYS(BF16)
 #undef BOTH_WAYS
 #undef TRY
 }

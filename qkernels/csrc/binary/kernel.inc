@@ -9,74 +9,9 @@
 #include "heavy.inc"
 #include "scans.inc"
 #include "groups.inc"
+#include "handlers.h"
 
 enum { SHORT_BLOCK = 4 };  // for the end of a row; a store packs up to four vectors
-
-// Every handler: H(opcode, variant, name, what it does). The variants of an opcode are chosen once per call.
-enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT };
-
-#define LOADS(opcode, name, type, to) \
-  H(opcode, PLAIN, name, EACH (i) to[i] = LANES_AT(i, type)) \
-  H(opcode, SPLAT, name, const vi32 splat = splat_lanes(at, type); EACH (i) to[i] = splat) \
-  H(opcode, CONVERTING, name, EACH (i) to[i] = (vi32)lanes_as_float(LANES_AT(i, type), type)) \
-  H(opcode, CONVERTING_SPLAT, name, const vi32 splat = (vi32)lanes_as_float(splat_lanes(at, type), type); \
-    EACH (i) to[i] = splat)
-#define TYPE_HANDLERS(type, ...) \
-  LOADS(QK_OP_LOAD + QK_##type, load_##type, QK_##type, value) \
-  LOADS(QK_OP_FETCH + QK_##type, fetch_##type, QK_##type, ((vi32 *)op->extra))
-
-#define WITH_0(opcode, name, type, size) H(opcode, PLAIN, name, EACH (i) value[i] = (vi32)name((type)value[i]))
-#define WITH_1(opcode, name, type, size) \
-  H(opcode, PLAIN, name, EACH (i) value[i] = (vi32)name((type)value[i], (type)v_load(at + i * VBYTES))) \
-  H(opcode, SPLAT, name, const type splat = (type)v_splat(at, size); \
-    EACH (i) value[i] = (vi32)name((type)value[i], splat))
-#define IF_LIGHT(opcode, name, operands, type) WITH_##operands(opcode, name, type, 4)
-#define IF_HEAVY(...)
-#define IF_NONE(...)
-#define STEP_HANDLERS(name, operands, integers, floats) \
-  IF_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i, operands, vi32) \
-      IF_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f, operands, vf32)
-#define NARROW_HANDLERS(name, type) WITH_1(QK_OP_##name##_##type, v_##name##_##type, vi32, qk_size(QK_##type))
-
-#define WIDENING(name, type, operand) \
-  EACH (i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(operand, QK_##type))
-#define WIDENING_HANDLERS(name, type) \
-  H(QK_OP_##name##_from_##type, PLAIN, name##_from_##type, WIDENING(name, type, LANES_AT(i, QK_##type))) \
-  H(QK_OP_##name##_from_##type, SPLAT, name##_from_##type, const vi32 splat = splat_lanes(at, QK_##type); \
-    WIDENING(name, type, splat))
-
-// A store ends the block, and so starts the next, if there is one.
-#define STORE(type, past_cache) \
-  store_block(at, value, vectors, QK_##type, past_cache); \
-  if ((col += block) <= last_col) op = first - 1
-#define STORE_HANDLERS(type) \
-  H(QK_OP_STORE + QK_##type, PLAIN, store_##type, STORE(type, false)) \
-  H(QK_OP_STORE + QK_##type, STREAMING, store_##type, STORE(type, true))
-
-enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
-
-#define HANDLERS \
-  QK_TYPES(TYPE_HANDLERS) \
-  QK_STEPS(STEP_HANDLERS) \
-  QK_NARROW_STEPS(NARROW_HANDLERS) \
-  QK_WIDENING_STEPS(WIDENING_HANDLERS) \
-  STORE_HANDLERS(F16) \
-  STORE_HANDLERS(BF16) STORE_HANDLERS(S8) STORE_HANDLERS(U8) STORE_HANDLERS(S16) STORE_HANDLERS(U16) \
-      STORE_HANDLERS(S32) H(QK_OP_LOAD_NARROW, PLAIN, narrow, EACH (i) value[i] = v_load(at + i * VBYTES)) \
-          H(QK_OP_LOAD_NARROW, SPLAT, narrow, const vi32 splat = v_splat(at, program->lane_bytes); \
-            EACH (i) value[i] = splat) H(QK_OP_KEEP, PLAIN, keep, EACH (i) v_store(at + i * VBYTES, value[i])) \
-              H(QK_OP_QUANTIZE, SPLAT, quantize, \
-                const quantizer q = prepare_quantizer((vf32)v_splat(at, 4), v_splat(op->extra, 4)); \
-                EACH (i) if (i % 4 == 0) quantize_four(value + i, &q)) \
-                  H(QK_OP_QUANTIZE, PLAIN, quantize, const vi32 zero_point = v_splat(op->extra, 4); \
-                    EACH (i) value[i] = quantize_exactly(value[i], (vf32)v_load(at + i * VBYTES), zero_point)) \
-                      H(OP_HEAVY, PLAIN, heavy, EACH (i) spilled[i] = value[i]; \
-                        run_heavy(op->extra, streams, at, spilled, vectors); EACH (i) value[i] = spilled[i]) \
-                          H(OP_PAD, PLAIN, pad, \
-                            v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
-                              H(OP_PREFETCH, PLAIN, prefetch, \
-                                for (ptrdiff_t i = 0; i < block * op->step; i += QK_LINE) __builtin_prefetch(at + i)) \
-                                  H(OP_LEAVE, PLAIN, leave, goto left)
 
 // An instruction, bound to its handler and its stream.
 typedef struct {
@@ -125,7 +60,7 @@ static bool is_in_place(const qk_program *program, const qk_stream *streams) {
 static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
 #define H(opcode, variant, name, ...) \
   [opcode][variant] = {&&name##_##variant - &&left, &&name##_##variant##_short - &&left},
-  static handler_table handlers = {HANDLERS};
+  static handler_table handlers = { HANDLERS };
 #undef H
   const qk_program *program = code;
   vi32 value[BLOCK], spilled[BLOCK], padded[2 * SHORT_BLOCK], temporaries[QK_SLOTS - QK_TEMPORARY][BLOCK];
@@ -173,7 +108,7 @@ left:
     op++; \
     JUMP \
   }
-      HANDLERS
+  HANDLERS
 #undef H
 }
 

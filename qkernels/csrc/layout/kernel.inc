@@ -74,6 +74,7 @@ QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *
   vi32 v[16], zipped[16];
   QK_UNROLL for (int i = 0; i < side; i++) {
     const char *column = from + QK_MIN(i, cols - 1) * col_stride;
+    __builtin_prefetch(column + 16 * col_stride);  // the CPU does not follow strides that cross pages
     v[i] = rows * size < VBYTES ? v_load_short(column, rows * size) : v_load(column);
   }
   QK_UNROLL for (int round = 1; round < side; round *= 2) {

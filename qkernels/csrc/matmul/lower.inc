@@ -14,7 +14,14 @@ QK_INLINE void widen_as(qk_type type, vi32 *to, const char *from, int length, in
 static void widen(const qk_lowering *how, int length, const char *from, vi32 *to, bool to_float) {
 #define CASE(type) \
   case QK_##type: widen_as(QK_##type, to, from, length, how->subtracted, to_float); break;
-  switch (how->type) { CASE(F16) CASE(BF16) CASE(F64) CASE(S8) CASE(U8) default : CASE(F32) }
+  switch (how->type) {
+    CASE(F16)
+    CASE(BF16)
+    CASE(F64)
+    CASE(S8)
+    CASE(U8)
+    default: CASE(F32)
+  }
 #undef CASE
   for (int i = length; i % QK_OCTET; i++) ((int32_t *)to)[i] = 0;
 }

@@ -50,14 +50,9 @@ enum { CODE_OFFSET = 0 };
   } \
   static inline void expand_##kind(const qk_tile *t) { expand(kind, t); } \
   const qk_engine symbol = { \
-      .name = kind == FLOATS  ? "f32" \
-              : kind == WORDS ? "int16" \
-              : kind == BYTES ? "int8" \
-                              : "bf16", \
+      .name = kind == FLOATS ? "f32" : kind == WORDS ? "int16" : kind == BYTES ? "int8" : "bf16", \
       .k_per_lane = 4 / PARTS(kind), \
-      .longest_segment = kind == BYTES  ? LONGEST_BYTE_SEGMENT \
-                         : kind == BF16 ? 2 * QK_CHUNK_LANES \
-                                        : 256, \
+      .longest_segment = kind == BYTES ? LONGEST_BYTE_SEGMENT : kind == BF16 ? 2 * QK_CHUNK_LANES : 256, \
       .code_offset = kind == BYTES ? CODE_OFFSET : 0, \
       .best_rows = BEST_ROWS, \
       .products_per_nanosecond = 8 * LANES * 4 / PARTS(kind), \

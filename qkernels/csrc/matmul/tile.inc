@@ -104,16 +104,18 @@ QK_INLINE vi32 load_quad(form f, const char *octet, int half) {
 }
 
 // The weights that lane `part` of a quad's activations multiplies. All but bytes have lost their zero point.
-QK_INLINE vi32 load_weights(form f, const char *octet, int half, int part, unpacker *u) {
+QK_INLINE vi32 load_weights(form f, const char *octet, int half, int part, unpacker *all, int v) {
+  const vi32 zero = all[v].zero;
+  vf32 *earlier = &all[v % (f.rows == 1 ? 4 : 2)].earlier;  // a few are enough to hide their latency
   if (f.source == QK_FROM_EXPANDED) return v_load(octet + (half * PARTS(f.kind) + part) * QK_LINE);
   const vi32 quad = load_quad(f, octet, half);
 #ifdef HAS_WORDS
-  if (f.kind == WORDS) return (vi32)((vi16)split_words(quad, part) - (vi16)u->zero);
+  if (f.kind == WORDS) return (vi32)((vi16)split_words(quad, part) - (vi16)zero);
 #endif
 #ifdef HAS_BF16
-  if (f.kind == BF16) return split_bf16(quad, part, u->zero, f.source == QK_FROM_NIBBLES, &u->earlier);
+  if (f.kind == BF16) return split_bf16(quad, part, zero, f.source == QK_FROM_NIBBLES, earlier);
 #endif
-  return f.kind == FLOATS ? (vi32)(v_byte_as_float(quad, part, &u->earlier) - (vf32)u->zero) : quad;
+  return f.kind == FLOATS ? (vi32)(v_byte_as_float(quad, part, earlier) - (vf32)zero) : quad;
 }
 
 // Keeps a sum in a register, and its updates in order. Left to itself, the compiler regroups the unrolled products,
@@ -142,7 +144,8 @@ QK_INLINE void pin(form f, partial_sum *sum) {
   }
 }
 
-QK_INLINE void multiply_add(form f, partial_sum *sum, vi32 w, const int32_t *x) {
+// `factor` holds the float at `x`.
+QK_INLINE void multiply_add(form f, partial_sum *sum, vi32 w, const int32_t *x, float *factor) {
 #ifdef HAS_WORDS
   if (f.kind == WORDS) sum->integer = dot_words(sum->integer, w, x);
 #endif
@@ -152,8 +155,13 @@ QK_INLINE void multiply_add(form f, partial_sum *sum, vi32 w, const int32_t *x) 
 #ifdef HAS_BF16
   if (f.kind == BF16) sum->real = dot_bf16(sum->real, w, x);
 #endif
-  if (f.kind == FLOATS) sum->real = v_fma((vf32)w, v_float(*(const float *)x), sum->real);
+#ifdef __aarch64__  // a factor that seems new each time is multiplied by element, not first copied to every lane
+  if (f.kind == FLOATS) PIN(*factor);
+#endif
+  if (f.kind == FLOATS) sum->real = v_fma((vf32)w, v_float(*factor), sum->real);
+#ifdef __x86_64__
   pin(f, sum);
+#endif
 }
 
 // Rows from here on take one instruction each; those before go in pairs.
@@ -174,17 +182,26 @@ QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_st
                    load_quad(f, VECTOR_AT(v), 1), LANES_OF(r, x), LANES_OF(r + 1, x));
 #endif
   if (f.rows == 1) {  // many vectors, so finish with one before loading the next
-    QK_UNROLL for (int half = 0; half < 2; half++) EACH_VECTOR EACH_LANE if (lane / PARTS(f.kind) == half)
-        multiply_add(f, &sum[0][v], load_weights(f, VECTOR_AT(v), half, lane % PARTS(f.kind), &u[v]), x + lane);
+    QK_UNROLL for (int half = 0; half < 2; half++) {
+      float factor[4];
+      EACH_LANE if (lane / PARTS(f.kind) == half) factor[lane % PARTS(f.kind)] = ((const float *)x)[lane];
+      EACH_VECTOR EACH_LANE if (lane / PARTS(f.kind) == half) {
+        const int part = lane % PARTS(f.kind);
+        multiply_add(f, &sum[0][v], load_weights(f, VECTOR_AT(v), half, part, u, v), x + lane, &factor[part]);
+      }
+    }
     return;
   }
   EACH_LANE {
     // Reading the codes again is cheaper than spilling sums to hold them.
     if (f.rows * f.vectors + 3 * f.vectors > REGISTERS - 4) OPAQUE(octet);
     vi32 w[MOST_VECTORS];
-    EACH_VECTOR w[v] = load_weights(f, VECTOR_AT(v), lane / PARTS(f.kind), lane % PARTS(f.kind), &u[v]);
+    EACH_VECTOR w[v] = load_weights(f, VECTOR_AT(v), lane / PARTS(f.kind), lane % PARTS(f.kind), u, v);
     if (first_single_row(f) < f.rows) EACH_VECTOR PIN(w[v]);
-    EACH_ROW if (r >= first_single_row(f)) EACH_VECTOR multiply_add(f, &sum[r][v], w[v], LANES_OF(r, x) + lane);
+    EACH_ROW if (r >= first_single_row(f)) {
+      float factor = *(const float *)(LANES_OF(r, x) + lane);
+      EACH_VECTOR multiply_add(f, &sum[r][v], w[v], LANES_OF(r, x) + lane, &factor);
+    }
   }
 }
 
@@ -199,19 +216,18 @@ QK_INLINE void add_corrections(form f, const qk_tile *t, const qk_record *x, sum
   EACH_ROW EACH_VECTOR sum[r][v].integer += zero_points[v] * x[r].segment[s].correction;
 }
 
-static const _Alignas(QK_LINE) char NO_TOTALS[MOST_VECTORS * VBYTES];
+// Rows of totals.
+typedef struct {
+  char *data;
+  ptrdiff_t stride;
+} totals;
 
-QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, char *totals, ptrdiff_t panel,
-                             int s) {
-  const qk_weights *w = t->weights;
-  const ptrdiff_t group = t->chunk->segments[s].group, stride = t->totals_stride;
-  const bool starts = t->starts && !s, floats = sums_floats(f);
-  const char *before = starts ? NO_TOTALS : totals;
-  const ptrdiff_t before_stride = starts ? 0 : stride;
-#define UPDATE(from, from_stride, expression) \
+// after = before + the segment's sums, scaled. `column_sums` is NULL unless they are due.
+QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, ptrdiff_t panel, int s, totals before, totals after, const char *column_sums) {
+#define UPDATE(from, expression) \
   do { \
-    const char *read = from; \
-    char *written = totals; \
+    const char *read = from.data; \
+    char *written = after.data; \
     EACH_ROW { \
       OPAQUE(read); \
       OPAQUE(written); \
@@ -219,23 +235,27 @@ QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums 
         const vi32 total = v_load(read + v * VBYTES); \
         v_store(written + v * VBYTES, (vi32)(expression)); \
       } \
-      read += from_stride, written += stride; \
+      read += from.stride, written += after.stride; \
     } \
   } while (0)
+#define SCALED_SUM (sums_floats(f) ? sum[r][v].real : v_to_float(sum[r][v].integer) * x[r].segment[s].scale)
+  const qk_weights *w = t->weights;
+  const ptrdiff_t group = t->chunk->segments[s].group;
   vf32 factor[MOST_VECTORS];
-  if (f.kind != BF16 && t->exact) {
-    UPDATE(before, before_stride, total + (floats ? v_round(sum[r][v].real) : sum[r][v].integer));
+  if (f.kind == BYTES && column_sums) {
+    UPDATE(before, total + sum[r][v].integer - v_load(column_sums + v * VBYTES) * x[r].segment[0].zero_point);
+  } else if (f.kind != BF16 && t->exact) {
+    UPDATE(before, total + (sums_floats(f) ? v_round(sum[r][v].real) : sum[r][v].integer));
   } else if (f.kind == FLOATS && f.source == QK_FROM_EXPANDED && t->dequantized) {
-    UPDATE(before, before_stride, (vf32)total + sum[r][v].real);
+    UPDATE(before, (vf32)total + sum[r][v].real);
   } else {
     read_floats(f, &w->scale, w->half_scales, panel, group, factor);
-    UPDATE(
-        before, before_stride,
-        v_fma(floats ? sum[r][v].real : v_to_float(sum[r][v].integer) * x[r].segment[s].scale, factor[v], (vf32)total));
+    UPDATE(before, v_fma(SCALED_SUM, factor[v], (vf32)total));
     if (!w->offset.data) return;
     read_floats(f, &w->offset, false, panel, group, factor);
-    UPDATE(totals, stride, v_fma(factor[v], v_float(x[r].segment[s].sum), (vf32)total));
+    UPDATE(after, v_fma(factor[v], v_float(x[r].segment[s].sum), (vf32)total));
   }
+#undef SCALED_SUM
 #undef UPDATE
 }
 
@@ -245,67 +265,77 @@ QK_INLINE const char *chunk_codes(form f, const qk_tile *t, ptrdiff_t panel) {
 
 enum { PREFETCH_AHEAD = 1536 };  // bytes
 
-QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *records, char *totals) {
-  const bool expanded = f.source == QK_FROM_EXPANDED;
-  const ptrdiff_t panel_stride = expanded ? (ptrdiff_t)sizeof(qk_expanded_panel) : t->weights->codes.panel_stride;
-  bool corrects_first = f.kind == BYTES;
+// How far a tile has come along K.
+typedef struct {
+  const char *octet;
+  const int32_t *x;
+  const char *next_rows;  // the next tile's activations
+  const char *turn;       // from here on, prefetching moves to the start of the next panels
+} position;
+
+QK_INLINE void prefetch(form f, position *at, ptrdiff_t panel_stride) {
+  const char *octet = at->octet + PREFETCH_AHEAD + (at->octet < at->turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
+  EACH_VECTOR {
+    if (f.source == QK_FROM_EXPANDED || v % PANEL_VECTORS) continue;
+    __builtin_prefetch(VECTOR_AT(v));
+    if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + QK_LINE);
+  }
+  if (f.rows == BEST_ROWS) EACH_LANE if (lane % 2) __builtin_prefetch(at->next_rows += 8 * BEST_ROWS, 0, 2);
+}
+
+QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, sums sum, ptrdiff_t panel, int s, position *at, ptrdiff_t panel_stride) {
 #if defined(BYTES_SUM_IN_WORDS) || defined(BYTES_IN_TWO_ROWS)
-  corrects_first = false;
+  const bool corrects_first = false;
+#else
+  const bool corrects_first = f.kind == BYTES;
 #endif
-  for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS, totals += f.vectors * VBYTES) {
-    const ptrdiff_t panel = t->panel + done;
-    const char *octet = expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel);
-    const int32_t *x = records->lanes;
-    const char *next_rows = (const char *)(records + f.rows);
-    // Near the end of these panels, prefetching moves on to the start of the next ones.
-    const char *turn = read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD;
-    if (f.rows > 1)
-      EACH_ROW EACH_VECTOR if (v % PANEL_VECTORS == 0)
-          __builtin_prefetch(totals + r * t->totals_stride + v * VBYTES, 1);
-    for (int s = 0; s < t->chunk->count; s++) {
-      const qk_segment segment = t->chunk->segments[s];
-      unpacker u[MOST_VECTORS];
-      sums sum;
-      if (!expanded && f.kind != BYTES) prepare_unpackers(f, t->weights, panel, segment.group, u);
-      EACH_ROW EACH_VECTOR sum[r][v] = (partial_sum){0};
-      if (corrects_first) add_corrections(f, t, records, sum, panel, s);
-      const int32_t *end = x + segment.octets * 2 * PARTS(f.kind);
-      do {
-        const ptrdiff_t ahead = PREFETCH_AHEAD + (octet < turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
-        if (!expanded) EACH_VECTOR if (v % PANEL_VECTORS == 0) {
-            __builtin_prefetch(VECTOR_AT(v) + ahead);
-            if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + ahead + QK_LINE);
-          }
-        // With many rows, the next tile's activations may have left the near caches.
-        if (f.rows == BEST_ROWS) EACH_LANE if (lane % 2) __builtin_prefetch(next_rows += 8 * BEST_ROWS, 0, 2);
-        sum_octet(f, sum, octet, panel_stride, x, u);
-        octet += octet_bytes(f);
-        x += 2 * PARTS(f.kind);
-      } while (x < end);
-      EACH_ROW EACH_VECTOR pin(f, &sum[r][v]);
+  const qk_segment segment = t->chunk->segments[s];
+  unpacker u[MOST_VECTORS];
+  if (f.source != QK_FROM_EXPANDED && f.kind != BYTES) prepare_unpackers(f, t->weights, panel, segment.group, u);
+  EACH_ROW EACH_VECTOR sum[r][v] = (partial_sum){0};
+  if (corrects_first) add_corrections(f, t, records, sum, panel, s);
+  const int32_t *end = at->x + segment.octets * 2 * PARTS(f.kind);
+  do {
+    prefetch(f, at, panel_stride);
+    sum_octet(f, sum, at->octet, panel_stride, at->x, u);
+    at->octet += octet_bytes(f);
+    at->x += 2 * PARTS(f.kind);
+  } while (at->x < end);
+  EACH_ROW EACH_VECTOR pin(f, &sum[r][v]);
 #ifdef BYTES_SUM_IN_WORDS
-      if (f.kind == BYTES) EACH_ROW EACH_VECTOR sum[r][v].integer = widen_sum(sum[r][v].integer);
+  if (f.kind == BYTES) EACH_ROW EACH_VECTOR sum[r][v].integer = widen_sum(sum[r][v].integer);
 #endif
 #ifdef BYTES_IN_TWO_ROWS
-      EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2)
-          split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
+  EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2) split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
 #endif
-      if (f.kind == BYTES && !corrects_first) add_corrections(f, t, records, sum, panel, s);
-      add_to_totals(f, t, records, sum, totals, panel, s);
+  if (f.kind == BYTES && !corrects_first) add_corrections(f, t, records, sum, panel, s);
+}
+
+// Between a chunk's segments the totals stay in a buffer, since their own place may be far away, and unaligned.
+QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *records, totals own) {
+  static const vi32 zeros[MOST_VECTORS];
+  vi32 buffer[QK_TILE_ROWS * MOST_VECTORS];
+  const bool expanded = f.source == QK_FROM_EXPANDED;
+  const ptrdiff_t panel_stride = expanded ? (ptrdiff_t)sizeof(qk_expanded_panel) : t->weights->codes.panel_stride;
+  for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS, own.data += f.vectors * VBYTES) {
+    const ptrdiff_t panel = t->panel + done;
+    position at = {expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel), records->lanes, (const char *)(records + f.rows), read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD};
+    if (f.rows > 1) EACH_ROW EACH_VECTOR if (v % PANEL_VECTORS == 0) __builtin_prefetch(own.data + r * own.stride + v * VBYTES, 1);
+    totals before = t->starts ? (totals){(char *)zeros, 0} : own;
+    for (int s = 0; s < t->chunk->count; s++) {
+      sums sum;
+      sum_segment(f, t, records, sum, panel, s, &at, panel_stride);
+      const bool last = s == t->chunk->count - 1;
+      const totals after = last ? own : (totals){(char *)buffer, f.vectors * VBYTES};
+      add_to_totals(f, t, records, sum, panel, s, before, after, last && t->column_sums ? t->column_sums + done * QK_LINE : NULL);
+      before = after;
     }
-    if (f.kind == BYTES && t->column_sums) EACH_VECTOR {
-        const vi32 column_sums = v_load(t->column_sums + done * QK_LINE + v * VBYTES);
-        for (int r = 0; r < f.rows; r++) {
-          char *total = totals + r * t->totals_stride + v * VBYTES;
-          v_store(total, v_load(total) - column_sums * records[r].segment[0].zero_point);
-        }
-      }
   }
 }
 
 QK_INLINE void run_tile(form f, const qk_tile *t) {
   for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows)
-    run_rows(f, t, t->x + row, t->totals + row * t->totals_stride);
+    run_rows(f, t, t->x + row, (totals){t->totals + row * t->totals_stride, t->totals_stride});
 }
 
 QK_INLINE void expand_from(form f, const qk_tile *t) {
@@ -319,7 +349,7 @@ QK_INLINE void expand_from(form f, const qk_tile *t) {
       for (int i = 0; i < segment.octets; i++, octet += octet_bytes(f), line += 2 * PARTS(f.kind) * QK_LINE)
         EACH_LANE EACH_VECTOR v_store(
             line + lane * QK_LINE + v * VBYTES,
-            load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), &u[v]));
+            load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), u, v));
     }
   }
 }
@@ -349,7 +379,7 @@ QK_INLINE void dequantize_from(form f, const qk_tile *t) {
         }
         EACH_VECTOR v_store(
             line + v * VBYTES,
-            (vi32)v_fma((vf32)load_weights(f, octet + v * VBYTES, lane / 4, lane % 4, &u[v]), scale[v], offset[v]));
+            (vi32)v_fma((vf32)load_weights(f, octet + v * VBYTES, lane / 4, lane % 4, u, v), scale[v], offset[v]));
       }
   }
 }

@@ -1,0 +1,55 @@
+"""Estimates the cycles of the NEON inner loops with llvm-mca, from the objects that .ci/test-arm builds."""
+
+import argparse
+import re
+import subprocess
+from pathlib import Path
+
+CPUS = ("neoverse-n1", "neoverse-v2")
+# What it is, its object and function, an instruction that only its loop has so often, and how often.
+LOOPS = [
+    ("ele_qmul, int8; 16 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.8h", 2),
+    ("ele_qmul, zero points; 16 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.4s", 4),
+    ("ele_qadd; 16 elements", "neon_qmul", "add", "usubl", 4),
+    ("chain: int8 × scale → int8; 16 elements", "neon_fused", "S8__mul_F32__round__none__none__S8", "fmul", 4),
+    ("chain: quantize; 16 elements", "neon_fused", "F32__quantize__none__none__none__S8", "fmla", 4),
+    ("chain: gelu; 16 elements", "neon_fused", "F32__gelu__none__none__none__S32", "fmla", 48),
+    ("matmul f32, 1 row; 256 products", "neon_matmul", "FLOATS_BYTES_1x1", "fmla", 64),
+    ("matmul f32, 6 rows; 768 products", "neon_matmul", "FLOATS_EXPANDED_6x0", "fmla", 192),
+    ("matmul dotprod, 4 bits, 1 row; 256 products", "neon_dotprod_matmul", "BYTES_NIBBLES_1x1", "sdot", 16),
+    ("matmul dotprod, 6 rows; 768 products", "neon_dotprod_matmul", "BYTES_BYTES_6x0", "sdot", 48),
+    ("matmul i8mm, 6 rows; 768 products", "neon_i8mm_matmul", "BYTES_BYTES_6x0", "usmmla", 24),
+]
+
+
+def output_of(*command: object, text: str | None = None) -> str:
+    return subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True, check=True).stdout
+
+
+def shortest_loop(file: Path, function: str, marker: str, count: int) -> list[str]:
+    listing = output_of("aarch64-linux-gnu-objdump", f"--disassemble={function}", "--no-show-raw-insn", file)
+    code = {int(at, 16): text.split("//")[0].strip() for at, text in re.findall(r"^ *(\w+):\t(.*)$", listing, re.M)}
+    loops = []
+    for end, text in code.items():
+        if branch := re.match(r"(?:b\.\w+|b|cbn?z|tbn?z)\s.*?(\w+) <", text):
+            body = [code[at] for at in range(int(branch[1], 16), end + 4, 4) if at in code]
+            loops += [body] * (sum(bool(re.match(marker, line)) for line in body) == count)
+    return [re.sub(r"\w+ <.*>", "start", line) for line in min(loops, key=len)]
+
+
+def cycles(loop: list[str], cpu: str) -> str:
+    if cpu == "neoverse-n1" and any("mmla" in line for line in loop):
+        return "n/a"
+    report = output_of("llvm-mca-19", "-mtriple=aarch64", f"-mcpu={cpu}", "-iterations=200", text="\n".join(["start:", *loop]))
+    return f"{int(re.findall(r'Total Cycles: +([0-9]+)', report)[0]) / 200:.1f}"
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("objects", type=Path, help="such as $QKERNELS_TOOLS/arm/package/objects")
+    folder = parser.parse_args().objects
+    print("| loop, per iteration | instructions | stack accesses | N1 cycles | V2 cycles |\n|---|--:|--:|--:|--:|")
+    for title, name, *where in LOOPS:
+        loop = shortest_loop(next(folder.rglob(f"{name}.o")), *where)
+        stack = sum("[sp" in line for line in loop)
+        print(f"| {title} | {len(loop)} | {stack} | {' | '.join(cycles(loop, cpu) for cpu in CPUS)} |")
