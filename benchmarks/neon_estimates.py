@@ -11,7 +11,7 @@ LOOPS = [
     ("ele_qmul, int8; 16 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.8h", 2),
     ("ele_qmul, zero points; 16 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.4s", 4),
     ("ele_qadd; 16 elements", "neon_qmul", "add", "usubl", 4),
-    ("chain: int8 × scale → int8; 16 elements", "neon_fused", "S8__mul_F32__round__none__none__S8", "fmul", 4),
+    ("chain: int8 by a scale to int8; 16 elements", "neon_fused", "S8__mul_F32__round__none__none__S8", "fmul", 4),
     ("chain: quantize; 16 elements", "neon_fused", "F32__quantize__none__none__none__S8", "fmla", 4),
     ("chain: gelu; 16 elements", "neon_fused", "F32__gelu__none__none__none__S32", "fmla", 48),
     ("matmul f32, 1 row; 256 products", "neon_matmul", "FLOATS_BYTES_1x1", "fmla", 64),
@@ -40,7 +40,9 @@ def shortest_loop(file: Path, function: str, marker: str, count: int) -> list[st
 def cycles(loop: list[str], cpu: str) -> str:
     if cpu == "neoverse-n1" and any("mmla" in line for line in loop):
         return "n/a"
-    report = output_of("llvm-mca-19", "-mtriple=aarch64", f"-mcpu={cpu}", "-iterations=200", text="\n".join(["start:", *loop]))
+    report = output_of(
+        "llvm-mca-19", "-mtriple=aarch64", f"-mcpu={cpu}", "-iterations=200", text="\n".join(["start:", *loop])
+    )
     return f"{int(re.findall(r'Total Cycles: +([0-9]+)', report)[0]) / 200:.1f}"
 
 

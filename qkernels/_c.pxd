@@ -33,7 +33,7 @@ cdef extern from "qkernels/job.h" nogil:
         void *kernel
         const void *program
         float nanoseconds
-        bint reduces
+        bint reduces, new_result
         ptrdiff_t copy_stride, group_size
         int group_back, ndim, count
         ptrdiff_t shape[QK_MAX_RANK]

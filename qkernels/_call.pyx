@@ -185,6 +185,7 @@ cdef class Call:
         if self.tracing:
             self.traced.append((type_name(job.operands[0].type), as_tuple(job.shape, job.ndim)))
         if out is None:
+            job.new_result = True
             self.result = array if job.ndim else None
             self.scalar = None if job.ndim else array
             return 0

@@ -134,7 +134,7 @@ def pack_weights(
 
     stored_zeros = None if low == high else Parameter.pack(binary("sub", zeros, low, out_dtype=np.uint8), batch)
     zero_bias = low + packing.code_bias(bits, signed)
-    packed = packing.pack_codes(codes if order is None else codes.take(order, -2), bits)
+    packed = packing.pack_codes(codes if order is None else reorder(codes).take(order, -2), bits)
     ungrouped = scales is not None and scales.packed.shape[2] == 1
     panels = Panels(
         shape,

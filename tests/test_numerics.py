@@ -10,7 +10,7 @@ import pytest
 import reference as ref
 from hypothesis import given
 from hypothesis import strategies as st
-from support import EFFORT, FLOATS, SPECIAL, assert_same, bf16, int4, uint4, values
+from support import EFFORT, FLOATS, SPECIAL, assert_same, bf16, guarded, int4, uint4, values
 
 import qkernels as qk
 
@@ -31,6 +31,22 @@ def test_quantize_divides_truly_next_to_every_tie(backend, dtype):
         x[:, 5] = ties
         zero_point = int(rng.integers(*ref.limits(dtype), endpoint=True))
         assert_same(qk.quantize(x, scale, zero_point, out_dtype=dtype)[:, 5], ref.store(ties, dtype, scale, zero_point))
+
+
+@pytest.mark.parametrize("code", [i8, u8, int4, uint4])
+@pytest.mark.parametrize("group_size", [16, 32, 48, 128, 512])
+def test_many_whole_groups(backend, code, group_size):
+    rng = np.random.default_rng(0)
+    for real in FLOATS:
+        x, scale = values(rng, (7, 19 * group_size), real), rng.uniform(0.01, 2, (7, 19)).astype(real)
+        for zero in (0, 3, values(rng, scale.shape, code)):
+            spread = [ref.ungroup(p, x.shape[1], 1, group_size) for p in (scale, zero)]
+            q = qk.quantize(guarded(x), scale, zero, group_size=group_size, out=guarded(np.zeros(x.shape, code)))
+            assert_same(q, ref.store(ref.lanes(x), code, *spread))
+            assert_same(
+                qk.dequantize(q, scale, zero, group_size=group_size, out_dtype=real),
+                ref.store(ref.load(q, *spread), real),
+            )
 
 
 @pytest.mark.parametrize("dtype", [np.float16, bf16])
@@ -109,6 +125,14 @@ def test_chosen_scales_are_always_usable(backend, dtype, symmetric):
     assert zero_point.dtype == dtype
     assert (ref.lanes(qk.quantize(x, scale, zero_point)) - int(zero_point)) * float(scale) == pytest.approx(x, rel=0.08)
     assert qk.choose_qparams(np.zeros((0, 3)), dtype, axis=1)[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_extremes_of_a_few_channels(backend, dtype):
+    for channels in range(2, 18):
+        x = np.random.default_rng(channels).standard_normal((1003, channels)).astype(dtype)
+        x[-1, 0] = 9
+        assert_same(qk.choose_qparams(x, axis=1)[0], ref.choose_qparams(x, i8, axis=1)[0])
 
 
 @given(st.floats(0, 2.0**29))

@@ -20,8 +20,7 @@ def _striped(packed: Array, bits: int, stripe: int) -> Array:
 
 
 def _join(low: Array, high: Array) -> Array:
-    joined: Array = binary("mul", high, 16, post_ops=[("add", low)], out=low)
-    return joined
+    return binary("mul", high, 16, post_ops=[("add", low)], out=low)
 
 
 def _small_codes(blocks: Array) -> Array:
@@ -37,18 +36,23 @@ def _k_codes(blocks: Array) -> Array:
 def _six_bit_factors(packed: Array, which: int) -> Array:
     """Eight scales (0) or minima (1). Four are the low bits of their own bytes; the others' top bits sit above those,
     and their low bits in the last four bytes."""
-    own, shared = packed[:, 4 * which : 4 * which + 4], packed[:, 8:]
-    return np.hstack([own & 63, (own >> 6 << 4) | (shared >> 4 * which & 15)]).astype(np.float32)
+    own, shared = packed[:, which], packed[:, 2]  # four bytes at a time
+    words = np.stack([own & 0x3F3F3F3F, (own >> 2 & 0x30303030) | (shared >> 4 * which & 0x0F0F0F0F)], -1)
+    return words.view(np.uint8)
+
+
+def _scaled(factors: Array, by: Array) -> Array:
+    return binary("mul", factors, by, out_dtype=np.float32)
 
 
 def _decode_k(blocks: Array) -> dict[str, Array]:
     scale, minimum = (_six_bit_factors(blocks["factors"], which) for which in (0, 1))
-    return {"codes": _k_codes(blocks), "scale": blocks["d"] * scale, "offset": -blocks["m"] * minimum}
+    return {"codes": _k_codes(blocks), "scale": _scaled(scale, blocks["d"]), "offset": -_scaled(minimum, blocks["m"])}
 
 
 def _decode_q6_k(blocks: Array) -> dict[str, Array]:
     codes = _join(_striped(blocks["low"], 4, 64), _striped(blocks["high"], 2, 32))
-    return {"codes": codes, "scale": blocks["d"] * blocks["factors"].astype(np.float32)}
+    return {"codes": codes, "scale": _scaled(blocks["factors"], blocks["d"])}
 
 
 def _decode_0(blocks: Array) -> dict[str, Array]:
@@ -75,8 +79,8 @@ _FORMATS = {
     "Q4_1": _Format([_D, _M, ("low", "u1", 16)], _decode_1, 32, 4),
     "Q5_0": _Format([_D, ("high", "u1", 4), ("low", "u1", 16)], _decode_0, 32, 8, 16),
     "Q5_1": _Format([_D, _M, ("high", "u1", 4), ("low", "u1", 16)], _decode_1, 32, 8),
-    "Q4_K": _Format([_D, _M, ("factors", "u1", 12), ("low", "u1", 128)], _decode_k, 256, 4),
-    "Q5_K": _Format([_D, _M, ("factors", "u1", 12), ("high", "u1", 32), ("low", "u1", 128)], _decode_k, 256, 8),
+    "Q4_K": _Format([_D, _M, ("factors", "<u4", 3), ("low", "u1", 128)], _decode_k, 256, 4),
+    "Q5_K": _Format([_D, _M, ("factors", "<u4", 3), ("high", "u1", 32), ("low", "u1", 128)], _decode_k, 256, 8),
     "Q6_K": _Format([("low", "u1", 128), ("high", "u1", 64), ("factors", "i1", 16), _D], _decode_q6_k, 256, 8, 32, 16),
 }
 
@@ -105,7 +109,6 @@ def from_gguf(tensor: Any) -> PackedWeights:
     leading = tuple(reversed(outer))
     if min(k, *outer) < 1 or k % form.elements or data.nbytes * form.elements != k * math.prod(outer) * block.itemsize:
         raise ValueError(f"tensor has {data.nbytes} bytes, which are not the {kind} blocks of shape {dims.tolist()}")
-    with np.errstate(invalid="ignore"):  # pack_weights names a scale that is not finite
-        decoded = form.decode(data.reshape(-1).view(np.uint8).view(block))
+    decoded = form.decode(data.reshape(-1).view(np.uint8).view(block))
     parts: dict[str, Any] = {name: part.reshape(*leading, -1).swapaxes(-1, -2) for name, part in decoded.items()}
     return pack_weights(**parts, zero_point=form.zero_point, bits=form.bits, group_size=form.group_size)

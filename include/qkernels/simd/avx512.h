@@ -88,7 +88,9 @@ QK_INLINE native round_to_top_half(vf32 v) {
 
 QK_INLINE vi32 lane_numbers(void) { return (vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
 
-QK_INLINE vi32 top_halves(native a, native b) { return (vi32)_mm512_permutex2var_epi16(a, (native)(lane_numbers() * 0x40004 + 0x30001), b); }
+QK_INLINE vi32 top_halves(native a, native b) {
+  return (vi32)_mm512_permutex2var_epi16(a, (native)(lane_numbers() * 0x40004 + 0x30001), b);
+}
 
 QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) { return top_halves(round_to_top_half(a), round_to_top_half(b)); }
 
@@ -100,7 +102,8 @@ QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {
 
 #define OWN_LOAD_BF16
 QK_INLINE vf32 v_load_bf16(const void *from) {
-  return (vf32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (native)(lane_numbers() << 16), _mm512_castsi256_si512(_mm256_loadu_si256(from)));
+  return (vf32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (native)(lane_numbers() << 16),
+                                              _mm512_castsi256_si512(_mm256_loadu_si256(from)));
 }
 
 // The table as 128 words: bits 1 to 7 of an index choose the word, and bit 0 its half.

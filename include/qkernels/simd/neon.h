@@ -77,7 +77,8 @@ QK_INLINE vi32 v_pack_u8(const vi32 v[4]) {
 
 #define OWN_PACK_TOP_HALVES
 QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {
-  const int16x8_t low = vuzp2q_s16((int16x8_t)v[0], (int16x8_t)v[1]), high = vuzp2q_s16((int16x8_t)v[2], (int16x8_t)v[3]);
+  const int16x8_t low = vuzp2q_s16((int16x8_t)v[0], (int16x8_t)v[1]),
+                  high = vuzp2q_s16((int16x8_t)v[2], (int16x8_t)v[3]);
   return is_signed ? (vi32)vqmovn_high_s16(vqmovn_s16(low), high) : (vi32)vqmovun_high_s16(vqmovun_s16(low), high);
 }
 

@@ -7,7 +7,8 @@ QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type typ
   const int per_store = 4 / qk_size(type);
   vectors /= per_store;
   EACH(i) {
-    const vi32 packed = top_halves ? v_pack_top_halves(value + i * per_store, type == QK_S8) : pack_lanes(value + i * per_store, type);
+    const vi32 packed =
+        top_halves ? v_pack_top_halves(value + i * per_store, type == QK_S8) : pack_lanes(value + i * per_store, type);
     past_cache ? v_stream(to + i * VBYTES, packed) : v_store(to + i * VBYTES, packed);
   }
 }
@@ -42,7 +43,8 @@ QK_INLINE vi32 to_top_half(vi32 code) { return shl_small_i(v_clamp(code, INT16_M
 
 // Leaves the codes in the top halves of their lanes.
 QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
-  const vf32 factor[4] = {q->factor, q->factor, q->factor, q->factor}, addend[4] = {q->addend, q->addend, q->addend, q->addend};
+  const vf32 factor[4] = {q->factor, q->factor, q->factor, q->factor},
+             addend[4] = {q->addend, q->addend, q->addend, q->addend};
   vi32 fixed[4];
   if (!estimate_four(value, factor, addend, fixed))
     QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = to_top_half(quantize_exactly(value[i], q->scale, q->zero_point));

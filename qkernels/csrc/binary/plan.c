@@ -149,10 +149,12 @@ void qk_make_plan(qk_plan *plan, const qk_job *job, qk_nest *nest, int threads) 
   const bool dense_result =
       !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)nest->base[0] % size(plan, 0) == 0;
   const ptrdiff_t moved = bytes_moved(plan);
+  // So large a result comes from the OS, which leaves its pages in the cache when it clears them.
+  const bool cached_result = is_in_place(nest) || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
   plan->past_cache = dense_result && plan->kernel == job->kernel && plan->span >= SHORTEST_RUN && moved > CACHE_BYTES &&
-                     !is_in_place(nest);
+                     !cached_result;
   // Prefetching slows a job that mostly waits for the lines of its result.
-  plan->far = plan->past_cache || (moved > NEAR_BYTES && (job->reduces || moved >= 2 * bytes_of(plan, 0)));
+  plan->far = moved > CACHE_BYTES || (moved > NEAR_BYTES && (job->reduces || moved >= 2 * bytes_of(plan, 0)));
   plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
   plan->aligned = plan->past_cache ? 0 : widest_array(plan);
   if (plan->aligns && plan->tile_rows > 1 && stride(plan, plan->flat + 1, plan->aligned) % QK_LINE) {

@@ -81,11 +81,31 @@ QK_INLINE void extremes_of_rows(qk_type type, const qk_stream *streams, ptrdiff_
   }
 }
 
+// A few adjacent channels: LANES rows are `cols` whole vectors, whose lanes keep their channel. Returns the rows done.
+QK_INLINE ptrdiff_t extremes_of_channels(qk_type type, const qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  const ptrdiff_t done = rows / LANES * LANES;
+  for (ptrdiff_t v = 0; v < cols; v++) {
+    extremes e = {0};
+    for (ptrdiff_t row = 0; row < done; row += LANES)
+      e = widen(e, load_lanes(streams[0].data + (row * cols + v * LANES) * qk_size(type), type), type);
+    for (int lane = 0; lane < LANES; lane++) {
+      int32_t *high = (int32_t *)streams[1].data + (v * LANES + lane) % cols;
+      uint32_t *low = (uint32_t *)streams[2].data + (v * LANES + lane) % cols;
+      *high = QK_MAX(*high, e.high[lane]);
+      *low = QK_MAX(*low, (uint32_t)e.low[lane]);
+    }
+  }
+  return done;
+}
+
 // Each column has one. Rows that share accumulators go eight at a time, to save loading and storing them.
 QK_INLINE void extremes_of_columns(qk_type type, const qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_stream x = streams[0], highs = streams[1], lows = streams[2];
   const ptrdiff_t together = highs.row_stride ? 1 : 8;
-  for (ptrdiff_t row = 0; row < rows; row += together) {
+  const bool few_channels =
+      cols < LANES && rows >= 256 && !highs.row_stride && !x.splat && x.row_stride == cols * x.step;
+  for (ptrdiff_t row = few_channels ? extremes_of_channels(type, streams, rows, cols) : 0; row < rows;
+       row += together) {
     char *high = highs.data + row * highs.row_stride, *low = lows.data + row * lows.row_stride;
     for (ptrdiff_t col = 0; col < cols; col += LANES) {
       const ptrdiff_t count = QK_MIN(cols - col, LANES);

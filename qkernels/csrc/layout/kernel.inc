@@ -46,6 +46,11 @@ QK_INLINE void move_rows(const loops *restrict l, char *dense, char *strided, in
     COPY(memcpy, 4);
   } else if (bytes >= VBYTES) {
     COPY(v_copy, bytes);
+  } else if (!outward && !l->row_stride) {
+    EACH_PLANE {
+      const vi32 row = v_load_short(strided, bytes);
+      QK_UNROLL_4 for (ptrdiff_t i = 0; i < l->rows; i++) v_store(dense + i * bytes, row);
+    }
   } else if (outward || !MASKS_LOADS) {
     COPY(v_copy_short, bytes);
   } else {
@@ -74,7 +79,6 @@ QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *
   vi32 v[16], zipped[16];
   QK_UNROLL for (int i = 0; i < side; i++) {
     const char *column = from + QK_MIN(i, cols - 1) * col_stride;
-    __builtin_prefetch(column + 16 * col_stride);  // the CPU does not follow strides that cross pages
     v[i] = rows * size < VBYTES ? v_load_short(column, rows * size) : v_load(column);
   }
   QK_UNROLL for (int round = 1; round < side; round *= 2) {

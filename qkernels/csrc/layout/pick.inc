@@ -52,7 +52,8 @@ static bool prepare_picking(qk_box *box) {
 }
 
 QK_INLINE void pick_elements(int size, const picking *p, char *to, const char *from, ptrdiff_t steps) {
-  for (ptrdiff_t i = 0; i < steps * p->step_bytes / size; i++) memcpy(to + i * size, from + p->offset[i], size);
+  for (ptrdiff_t i = 0; i < QK_MIN(steps * p->step_bytes, VBYTES) / size; i++)
+    memcpy(to + i * size, from + p->offset[i], size);
 }
 
 QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense, char *strided, int windows,
@@ -65,18 +66,36 @@ QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense
   for (int i = 0; i < windows; i++) picks[i] = p->picks[i], window[i] = p->window[i];
   const uintptr_t lowest = (uintptr_t)box->low - window[0],
                   highest = (uintptr_t)box->high - window[windows - 1] - PICK_BYTES;
-  EACH_PLANE for (ptrdiff_t next = 0; next < l->rows; next += steps) {
-    const ptrdiff_t step = QK_MIN(next, l->rows - steps);  // the last vector overlaps the one before
-    const char *from = strided + step * l->row_stride;
-    char *to = dense + step * l->row_pitch;
-    if (PICK_READS_GAPS && __builtin_expect((uintptr_t)from < lowest || (uintptr_t)from > highest, 0)) {
-      WITH_SIZE(box->size, pick_elements, p, to, from, steps);
+#define INSIDE(from) (!PICK_READS_GAPS || ((uintptr_t)(from) >= lowest && (uintptr_t)(from) <= highest))
+#define PICK(to, from) \
+  do { \
+    vi32 v = v_pick((from) + window[0], &picks[0], in_pairs); \
+    QK_UNROLL_4 for (int i = 1; i < windows; i++) v |= v_pick((from) + window[i], &picks[i], in_pairs); \
+    v_store(to, v); \
+  } while (0)
+  // Where a window would leave the array, elements go singly. A tiny array is all edge, so that vector is kept.
+  const char *edge = NULL;
+  char at_edge[VBYTES] = {0};
+  const ptrdiff_t last = l->rows - steps, stride = l->row_stride, pitch = l->row_pitch;  // the last vector overlaps
+  EACH_PLANE {
+    if (INSIDE(strided) && INSIDE(strided + last * stride)) {
+      for (ptrdiff_t step = 0; step < last; step += steps) PICK(dense + step * pitch, strided + step * stride);
+      PICK(dense + last * pitch, strided + last * stride);
       continue;
     }
-    vi32 v = v_pick(from + window[0], &picks[0], in_pairs);
-    QK_UNROLL_4 for (int i = 1; i < windows; i++) v |= v_pick(from + window[i], &picks[i], in_pairs);
-    v_store(to, v);
+    for (ptrdiff_t next = 0; next < l->rows; next += steps) {
+      const char *from = strided + QK_MIN(next, last) * stride;
+      char *to = dense + QK_MIN(next, last) * pitch;
+      if (INSIDE(from)) {
+        PICK(to, from);
+        continue;
+      }
+      if (from != edge) WITH_SIZE(box->size, pick_elements, p, at_edge, edge = from, steps);
+      v_store(to, v_load(at_edge));
+    }
   }
+#undef PICK
+#undef INSIDE
 }
 
 static void pick(const qk_box *box, const loops *l, char *dense, char *strided) {

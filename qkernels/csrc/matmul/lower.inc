@@ -74,10 +74,11 @@ QK_INLINE void lower(kind kind, const qk_lowering *how, const qk_chunk *chunk, c
   vi32 widened[MOST_CHUNK_VECTORS], rounded[MOST_CHUNK_VECTORS];
   vi32 *values = kind == FLOATS ? (vi32 *)record->lanes : widened;
   const bool floats = kind == FLOATS || kind == BF16;
-  widen(how, chunk->length, from, values, floats);
+  const bool as_it_is = how->type == QK_F32 && !floats && chunk->length % QK_OCTET == 0;
+  if (!as_it_is) widen(how, chunk->length, from, values, floats);
   if (!floats && qk_is_float(how->type)) {
-    quantize_segments(chunk, (int32_t *)widened, (int32_t *)(values = rounded), record,
-                      kind == BYTES ? INT8_MAX : INT16_MAX);
+    quantize_segments(chunk, as_it_is ? (const int32_t *)from : (int32_t *)widened, (int32_t *)(values = rounded),
+                      record, kind == BYTES ? INT8_MAX : INT16_MAX);
   } else if (!floats) {
     for (int s = 0; s < chunk->count; s++) record->segment[s].scale = 1;
   }

@@ -223,7 +223,8 @@ typedef struct {
 } totals;
 
 // after = before + the segment's sums, scaled. `column_sums` is NULL unless they are due.
-QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, ptrdiff_t panel, int s, totals before, totals after, const char *column_sums) {
+QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, ptrdiff_t panel, int s,
+                             totals before, totals after, const char *column_sums) {
 #define UPDATE(from, expression) \
   do { \
     const char *read = from.data; \
@@ -273,17 +274,23 @@ typedef struct {
   const char *turn;       // from here on, prefetching moves to the start of the next panels
 } position;
 
+// The first tile of rows brings the codes near. Those after it fetch the next tile's activations instead.
 QK_INLINE void prefetch(form f, position *at, ptrdiff_t panel_stride) {
-  const char *octet = at->octet + PREFETCH_AHEAD + (at->octet < at->turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
+  if (f.rows == BEST_ROWS && (f.source == QK_FROM_EXPANDED || __builtin_expect(!at->turn, 1))) {
+    EACH_LANE if (lane % 2) __builtin_prefetch(at->next_rows += 8 * BEST_ROWS, 0, 2);
+    return;
+  }
+  const char *octet =
+      at->octet + PREFETCH_AHEAD + (at->octet < at->turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
   EACH_VECTOR {
     if (f.source == QK_FROM_EXPANDED || v % PANEL_VECTORS) continue;
     __builtin_prefetch(VECTOR_AT(v));
     if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + QK_LINE);
   }
-  if (f.rows == BEST_ROWS) EACH_LANE if (lane % 2) __builtin_prefetch(at->next_rows += 8 * BEST_ROWS, 0, 2);
 }
 
-QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, sums sum, ptrdiff_t panel, int s, position *at, ptrdiff_t panel_stride) {
+QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, sums sum, ptrdiff_t panel, int s,
+                           position *at, ptrdiff_t panel_stride) {
 #if defined(BYTES_SUM_IN_WORDS) || defined(BYTES_IN_TWO_ROWS)
   const bool corrects_first = false;
 #else
@@ -306,7 +313,8 @@ QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, s
   if (f.kind == BYTES) EACH_ROW EACH_VECTOR sum[r][v].integer = widen_sum(sum[r][v].integer);
 #endif
 #ifdef BYTES_IN_TWO_ROWS
-  EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2) split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
+  EACH_VECTOR QK_UNROLL for (int r = 0; r < first_single_row(f); r += 2)
+      split_two_rows(&sum[r][v].integer, &sum[r + 1][v].integer);
 #endif
   if (f.kind == BYTES && !corrects_first) add_corrections(f, t, records, sum, panel, s);
 }
@@ -319,15 +327,21 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
   const ptrdiff_t panel_stride = expanded ? (ptrdiff_t)sizeof(qk_expanded_panel) : t->weights->codes.panel_stride;
   for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS, own.data += f.vectors * VBYTES) {
     const ptrdiff_t panel = t->panel + done;
-    position at = {expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel), records->lanes, (const char *)(records + f.rows), read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD};
-    if (f.rows > 1) EACH_ROW EACH_VECTOR if (v % PANEL_VECTORS == 0) __builtin_prefetch(own.data + r * own.stride + v * VBYTES, 1);
+    position at = {expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel), records->lanes,
+                   (const char *)(records + f.rows)};
+    if (f.rows != BEST_ROWS || records == t->x)
+      at.turn = read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD;
+    for (int r = 0; f.rows > 1 && r < f.rows; r++)
+      QK_UNROLL for (int line = 0; line <= f.vectors * VBYTES; line += QK_LINE)
+          __builtin_prefetch(own.data + r * own.stride + line - !!line, 1, 2);
     totals before = t->starts ? (totals){(char *)zeros, 0} : own;
     for (int s = 0; s < t->chunk->count; s++) {
       sums sum;
       sum_segment(f, t, records, sum, panel, s, &at, panel_stride);
       const bool last = s == t->chunk->count - 1;
       const totals after = last ? own : (totals){(char *)buffer, f.vectors * VBYTES};
-      add_to_totals(f, t, records, sum, panel, s, before, after, last && t->column_sums ? t->column_sums + done * QK_LINE : NULL);
+      add_to_totals(f, t, records, sum, panel, s, before, after,
+                    last && t->column_sums ? t->column_sums + done * QK_LINE : NULL);
       before = after;
     }
   }

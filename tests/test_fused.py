@@ -1,0 +1,62 @@
+"""Random calls rarely hit one particular fused loop, so this runs every short chain of the kinds that have one."""
+
+import itertools
+
+import numpy as np
+import pytest
+import reference as ref
+from support import EFFORT, FLOATS, assert_same, guarded, values
+
+import qkernels as qk
+
+TYPES = [*FLOATS, np.int8, np.uint8, np.int32]
+# Each step with the type of its operand; None stands for that of the input.
+CHAINS = [
+    *([(name, dtype)] for name in ("add", "sub", "mul", "min", "max", "lt") for dtype in (np.float32, None)),
+    [("sub", np.float32), ("mul", np.float32)],
+    [("mul", np.float32), ("mul", np.float32)],
+    [("mul", np.float32), ("mul", np.int8)],
+    [("mul", np.float32), ("mul", np.float32), ("add", np.int32)],
+    [("mul", np.float32), ("add", np.float32)],
+    [("mul", np.float32), ("add", None), "relu"],
+    [("add", None), "relu"],
+    ["relu"],
+]
+
+
+@pytest.mark.parametrize("source", TYPES)
+def test_short_chains(backend, source):
+    rng, kernels = np.random.default_rng(0), set()
+    for chain, target, shape in itertools.product(CHAINS, TYPES, [(), (333,)]):
+        for scale, zero_point in [(None, 0), *[(0.37, 0), (0.25, 3)] * (np.dtype(target).itemsize == 1)]:
+            if rng.random() > EFFORT:
+                continue
+            x = guarded(values(rng, 333, source))
+            steps = [step if step == "relu" else (step[0], values(rng, shape, step[1] or source)) for step in chain]
+            with qk.trace() as calls:
+                got = qk.unary(
+                    steps[0], x, post_ops=steps[1:], out_scale=scale, out_zero_point=zero_point, out_dtype=target
+                )
+            assert_same(got, ref.store(ref.chain(ref.lanes(x), steps), target, scale, zero_point), chain, False)
+            kernels.add(calls[0].kernel)
+    assert {"fused", "chain"} <= kernels
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.bool_])
+def test_narrow_lanes(backend, dtype):
+    rng = np.random.default_rng(0)
+    for name in ("add", "sub", "min", "max", "and", "or", "xor", *ref.COMPARISONS):
+        for shape, steps in itertools.product([(), (3, 1), (3, 1111)], [[], ["relu", ("min", 1)], [("add", 1)]]):
+            a, b = values(rng, (3, 1111), dtype), values(rng, shape, dtype)
+            got = qk.binary(name, a, b, post_ops=steps)
+            assert_same(got, ref.store(ref.chain(ref.lanes(a), [(name, b), *steps]), got.dtype), name)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_multiplying_and_shifting_by_channel(backend, dtype):
+    rng = np.random.default_rng(0)
+    x, factors = values(rng, (300, 64), dtype), values(rng, 64, dtype)
+    for most, target in itertools.product([3, 15, 17, 40], [dtype, np.int32]):
+        shift = ("shl", rng.integers(0, most, 64, np.int8, endpoint=True))
+        want = ref.store(ref.chain(ref.lanes(x), [("mul", factors), shift]), target)
+        assert_same(qk.binary("mul", x, factors, post_ops=[shift], out_dtype=target), want)
