@@ -56,12 +56,11 @@ def medians(calls: list[Callable[[], Any]], rounds: int = 7, pause: float = 0) -
 def compare(case: str, contenders: dict[str, Any], threads: int) -> Row:
     job = CASES[case]()
     want = job.expected()
-    ways = [
-        (name, way.run) for name, module in contenders.items() for way in correct_runners(module, job, want, threads)
-    ]
+    # A way owns the buffers that its call writes to.
+    ways = [(name, way) for name, module in contenders.items() for way in correct_runners(module, job, want, threads)]
     # Idle pools spin for a while, on the cores that the next contender needs.
     times = list(
-        zip(medians([run for _, run in ways], pause=0.25 * (threads > 1)), (name for name, _ in ways), strict=True)
+        zip(medians([way.run for _, way in ways], pause=0.25 * (threads > 1)), (name for name, _ in ways), strict=True)
     )
     theirs, peer = min(entry for entry in times if entry[1] != "qkernels")
     return Row(
