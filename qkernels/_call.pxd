@@ -38,7 +38,7 @@ cdef class Call:
     cdef object result, scalar  # `scalar` is a new 0-d result, which is returned as NumPy would
     cdef bint tracing
     cdef list traced, reasons
-    cdef Py_ssize_t copied_bytes
+    cdef Py_ssize_t copied_bytes, converted
     cdef double started
 
     cdef void keep(self, value) noexcept

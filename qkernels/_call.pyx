@@ -23,7 +23,7 @@ from time import perf_counter
 
 cnp.import_array()
 
-cdef ptrdiff_t MOST_CONVERTED = 1 << 15  # elements; this bounds the memory
+cdef ptrdiff_t MOST_CONVERTED = 1 << 15  # elements per call; this bounds the memory
 cdef ptrdiff_t ELEMENTS_WORTH_RELEASING_THE_GIL = 1 << 15
 
 
@@ -96,8 +96,9 @@ cdef class Call:
         cdef int axis
         for axis in range(array.ndim):
             size *= array.shape[axis]
-        if elements < 8192 or size > min(elements // 16, MOST_CONVERTED):
+        if elements < 8192 or size > min(elements // 16, MOST_CONVERTED - self.converted):
             return 0
+        self.converted += size
         cdef cnp.ndarray lanes = new_array(type_dtype(wanted), array.ndim, array.shape, array)
         self.keep(lanes)
         cast_into(&self.runtime, array, lanes, self.reserve(2 * array.ndim))

@@ -214,3 +214,19 @@ def test_the_callers_float_mode_is_ignored_and_kept(backend):
     assert after[word] & bits == bits
     for one, other in zip(got, want, strict=True):
         assert_same(one, other)
+
+
+@pytest.mark.parametrize("name", ref.SHIFTS)
+def test_shifts_of_the_extremes_by_every_count(backend, name):
+    x = np.int32([ref.LOW, ref.LOW + 1, -(2**30), -3, -1, 0, 1, 3, 2**30, ref.HIGH])
+    counts = np.int32([ref.LOW, *range(-35, 36), ref.HIGH])[:, None]
+    assert_same(qk.binary(name, x, counts), ref.store(ref.step(ref.lanes(x), (name, counts)), np.int32))
+
+
+def test_saturation_is_dropped_only_where_it_cannot_happen(backend):
+    for dtype in (i8, u8, np.int16, np.uint16):
+        x = np.array(ref.limits(dtype), dtype)
+        for count in range(32):
+            for steps in ([("mul", x[:, None]), ("shl", count)], [("shl", count), ("add", 2**30), ("sub", x[:, None])]):
+                got = qk.unary(steps[0], x, post_ops=steps[1:], out_dtype=np.int32)
+                assert_same(got, ref.store(ref.chain(ref.lanes(x), steps), np.int32))

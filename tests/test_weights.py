@@ -127,3 +127,12 @@ def test_trace_names_the_kernel_and_says_why(matmul_backend):
     assert copied.copied_bytes == x.nbytes + 64 * 3
     assert "strided" in copied.reason
     assert "pack_weights" in copied.reason
+
+
+@pytest.mark.parametrize("compute", NORMS)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_largest_sums_do_not_overflow(matmul_backend, compute, bits):
+    for code, zero_point in (((1 << bits) - 1, 0), (0, 255)):
+        w = qk.pack_weights(np.full((2100, 2), code, u8), None, zero_point, bits=bits)
+        got = qk.matmul(np.ones(2100, f32), w, compute=compute, x_group_size=2100)
+        assert got == pytest.approx(2100 * (code - zero_point), rel=1e-5)
