@@ -223,6 +223,11 @@ def test_shifts_of_the_extremes_by_every_count(backend, name):
     assert_same(qk.binary(name, x, counts), ref.store(ref.step(ref.lanes(x), (name, counts)), np.int32))
 
 
+def test_a_wide_zero_point_is_subtracted_before_rounding(backend):
+    for q in (np.int32(1), np.int32([1]), np.int32([1, 1])):
+        assert np.all(qk.dequantize(q, 1.0, -(2**24) - 1) == 2**24 + 2)
+
+
 def test_saturation_is_dropped_only_where_it_cannot_happen(backend):
     for dtype in (i8, u8, np.int16, np.uint16):
         x = np.array(ref.limits(dtype), dtype)

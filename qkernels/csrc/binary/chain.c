@@ -153,10 +153,12 @@ void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
   emit(chain, QK_OP_LOAD + type_of(chain, slot), slot);
   chain->is_float = qk_chain_is_float(chain, slot);
   chain->range = chain->ranges[slot];
-  const bool may_overflow = !within(chain->range, (qk_range){INT16_MIN, UINT16_MAX});
-  if (scale != QK_NO_SLOT && !may_overflow) make_float(chain);  // the difference is then exact in floats too
+  const qk_range small = {INT16_MIN, UINT16_MAX};
+  const bool wide =
+      !within(chain->range, small) || (zero_point != QK_NO_SLOT && !within(chain->ranges[zero_point], small));
+  if (scale != QK_NO_SLOT && !wide) make_float(chain);  // the difference is then exact in floats too
   if (zero_point != QK_NO_SLOT)
-    qk_chain_apply(chain, scale != QK_NO_SLOT && may_overflow ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
+    qk_chain_apply(chain, scale != QK_NO_SLOT && wide ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
   if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_mul, scale);
 }
 
