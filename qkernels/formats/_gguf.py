@@ -101,6 +101,8 @@ def from_gguf(tensor: Any) -> PackedWeights:
         raise ValueError(
             f"tensor has type {kind}; it must be one of {', '.join(_FORMATS)} (quantize_weights takes floats)"
         )
+    if dims.ndim != 1 or dims.dtype.kind not in "iu":
+        raise ValueError(f"tensor has the shape {dims.tolist()}; it must be a list of integers")
     if not dims.dtype.isnative:
         raise ValueError("tensor comes from a big-endian file; convert that with gguf-convert-endian")
     form, data = _FORMATS[kind], np.ascontiguousarray(tensor.data)
