@@ -1,5 +1,6 @@
 """Back ends, dispatch, settings and tracing."""
 
+import contextvars
 import os
 import platform
 import threading
@@ -104,7 +105,7 @@ def test_trace_records():
         qk.ele_qmul(small, small, 1, 1, 1)
         with qk.trace() as inner:
             qk.binary("add", large[1:], 1.5, out=large[:-1])
-        other = threading.Thread(target=qk.reorder, args=(small,))
+        other = threading.Thread(target=contextvars.Context().run, args=(qk.reorder, small))
         other.start()
         other.join()
         qk.choose_qparams(small)
