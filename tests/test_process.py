@@ -193,7 +193,8 @@ def test_no_full_size_temporaries():
             return status("VmHWM") - status("RssFile") - before
         assert grows(lambda: qk.binary("add", a[::-1], wide, post_ops=[("mul", codes.T)] * 32, out=out)) < 1024
         steps = [("add", np.ones((8, 1, 4096), np.int8))] * 32
-        assert grows(lambda: qk.unary("sqrt", a.reshape(8, 256, -1), post_ops=steps, out=out.reshape(8, 256, -1))) < 1024
+        cube = (8, 256, 4096)
+        assert grows(lambda: qk.unary("sqrt", a.reshape(cube), post_ops=steps, out=out.reshape(cube))) < 1024
         assert grows(lambda: qk.quantize(a, scales, group_size=32, out=out)) < 1024
         assert grows(lambda: qk.ele_qmul(out, codes.T, a[:, :1], a[:1], 1, out=out)) < 1024
         assert grows(lambda: qk.choose_qparams(a, axis=1)) < 1024
