@@ -4,7 +4,7 @@ from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
 
 cdef extern from "qkernels/array.h" nogil:
     enum:
-        QK_MAX_RANK
+        QK_MAX_RANK, QK_LINE
     ctypedef enum qk_type:
         QK_F32, QK_F16, QK_BF16, QK_F64, QK_S8, QK_U8, QK_S16, QK_U16, QK_S4, QK_U4, QK_S32, QK_S64, QK_BOOL, QK_NO_TYPE
     ctypedef struct qk_range:
@@ -21,6 +21,8 @@ cdef extern from "qkernels/array.h" nogil:
     qk_range qk_type_range(qk_type)
     ptrdiff_t qk_stride(const qk_array *, int back)
     ptrdiff_t qk_ceil_div(ptrdiff_t, ptrdiff_t)
+    ptrdiff_t qk_round_up(ptrdiff_t, ptrdiff_t)
+    char *qk_align(char *)
 
 cdef extern from "qkernels/float_mode.h" nogil:
     uint64_t qk_enter_default_mode()
@@ -28,24 +30,25 @@ cdef extern from "qkernels/float_mode.h" nogil:
 
 cdef extern from "qkernels/job.h" nogil:
     enum:
-        QK_MAX_OPERANDS, QK_MAX_STREAMS
+        QK_MAX_OPERANDS
     ctypedef struct qk_job:
         void *kernel
         const void *program
+        int program_bytes
         float nanoseconds
         bint reduces, new_result
         ptrdiff_t copy_stride, group_size
         int group_back, ndim, count
         ptrdiff_t shape[QK_MAX_RANK]
         qk_array operands[QK_MAX_OPERANDS]
-    ctypedef struct qk_stream:
-        char *data
-        ptrdiff_t step, row_stride
-        bint splat, far, past_cache
-    ctypedef void qk_kernel(const void *program, qk_stream *, ptrdiff_t rows, ptrdiff_t cols) noexcept
     void qk_job_init(qk_job *)
     ptrdiff_t qk_job_size(const qk_job *)
     int qk_run(const qk_runtime *, const qk_job *)
+    ctypedef struct qk_prepared
+    qk_prepared *qk_prepare(const qk_runtime *, const qk_job *)
+    ptrdiff_t qk_prepared_bytes(const qk_prepared *)
+    int qk_run_prepared(qk_prepared *, char **data)
+    void qk_free_prepared(qk_prepared *)
 
 cdef extern from "qkernels/qmul.h" nogil:
     enum:

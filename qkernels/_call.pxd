@@ -9,6 +9,7 @@ from qkernels._c cimport QK_MAX_OPERANDS, QK_MAX_RANK, qk_array, qk_chain, qk_jo
 
 cdef enum:
     INLINE_DIMS = 128
+    ELEMENTS_WORTH_RELEASING_THE_GIL = 1 << 15
     MOST_KEPT = 5 * QK_MAX_OPERANDS  # an array, its conversion, the dims of both, and a copy
 
 # The bulky part of a call. It lives on the caller's stack, where it need not be cleared.
@@ -19,6 +20,14 @@ cdef struct Frame:
     ptrdiff_t main_shape[QK_MAX_RANK]
     qk_type declared[QK_MAX_OPERANDS]  # the type that the caller gave, or QK_NO_TYPE for a Python scalar
     void *names[QK_MAX_OPERANDS]  # of parameters
+
+
+cdef class Call
+
+
+# Is shown a call that is ready to run.
+cdef class Observer:
+    cdef int observe(self, Call call) except -1
 
 
 @cython.no_gc
@@ -35,11 +44,16 @@ cdef class Call:
     cdef bint widened, compared, has_groups
     cdef qk_range last_range  # of the last parameter
     cdef uint64_t parameters[2]  # a bit per slot
+    cdef uint64_t unread[2]  # likewise: operands whose values nothing but the kernel has looked at
+    cdef PyObject *observer
     cdef object result, scalar  # `scalar` is a new 0-d result, which is returned as NumPy would
     cdef bint tracing
     cdef list traced, reasons
     cdef Py_ssize_t copied_bytes, converted
     cdef double started
+
+    cdef inline bint is_unread(self, int slot) noexcept:
+        return self.unread[slot // 64] >> slot % 64 & 1
 
     cdef void keep(self, value) noexcept
     cdef ptrdiff_t *reserve(self, int count) except NULL
@@ -56,6 +70,7 @@ cdef class Call:
     cdef object finish(self, const char *kernel, int threads)
 
 
+cdef PyObject *observe_next_call(PyObject *observer) noexcept
 cdef Call begin(Frame *frame, str op)
 cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept
 

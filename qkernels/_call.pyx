@@ -24,13 +24,29 @@ from time import perf_counter
 cnp.import_array()
 
 cdef ptrdiff_t MOST_CONVERTED = 1 << 15  # elements per call; this bounds the memory
-cdef ptrdiff_t ELEMENTS_WORTH_RELEASING_THE_GIL = 1 << 15
+
+cdef extern from *:
+    "static _Thread_local PyObject *next_observer;"
+    PyObject *next_observer
+
+
+cdef class Observer:
+    cdef int observe(self, Call call) except -1:
+        raise NotImplementedError
+
+
+cdef PyObject *observe_next_call(PyObject *observer) noexcept:
+    """Sets this thread's borrowed Observer, or NULL, and returns the one before."""
+    global next_observer
+    observer, next_observer = next_observer, observer
+    return observer
 
 
 cdef Call begin(Frame *frame, str op):
     cdef Call call = Call.__new__(Call)
     call.callers_mode = qk_enter_default_mode()
     call.frame, call.chain, call.op, call.axis = frame, &frame.chain, op, -1
+    call.observer = observe_next_call(NULL)
     read_runtime(&call.runtime)
     call.tracing = is_tracing()
     if call.tracing:
@@ -138,6 +154,8 @@ cdef class Call:
             values = integer_range(&self.runtime, array, &self.chain.job.operands[slot])
             if values.low < INT32_MIN or values.high > INT32_MAX:
                 raise overflow(name, array.min() if values.low < INT32_MIN else array.max())
+        else:
+            self.unread[slot // 64] |= 1ULL << slot % 64
         if promotes:
             self.types_seen |= 1 << declared
         if self.tracing:
@@ -210,6 +228,8 @@ cdef class Call:
         return 0
 
     cdef object run(self, const char *kernel):
+        if self.observer:
+            (<Observer>self.observer).observe(self)
         return self.finish(kernel, run_job(&self.runtime, &self.chain.job))
 
     cdef object finish(self, const char *kernel, int threads):

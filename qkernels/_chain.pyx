@@ -70,6 +70,7 @@ cdef int apply(Call call, qk_step step, int slot) except -1:
     cdef bint has_operand = QK_NO_SLOT < slot < call.chain.job.count
     if has_operand and step in (QK_STEP_shl, QK_STEP_shr) and is_short_vector(&call.chain.job.operands[slot]):
         call.chain.ranges[slot] = scan(&call.runtime, &call.chain.job.operands[slot])  # plain counts need no saturation
+        call.unread[slot // 64] &= ~(1ULL << slot % 64)
     if has_operand and (call.chain.is_float or not stays_narrow(step)):
         call.prefer_lanes(slot, call.chain.is_float)
     call.widened |= step == QK_STEP_round and call.chain.is_float

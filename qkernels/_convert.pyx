@@ -8,6 +8,7 @@ from qkernels._chain cimport (DEQUANTIZED, QUANTIZED, UNCHANGED, Scaling, choose
 import numpy as np
 
 from qkernels._interop import to_array
+from qkernels._replay import replayed
 from qkernels._runtime import composite
 
 
@@ -17,6 +18,7 @@ cdef object run_conversion(Call call, Scaling slots):
     return call.run(kernel)
 
 
+@replayed
 def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
     """Compute `saturate(round_half_even(x / scale) + zero_point)`, with NaN stored as the zero point.
 
@@ -34,6 +36,7 @@ def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, ou
     return run_conversion(call, slots)
 
 
+@replayed
 def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
     """Compute `float32(q - zero_point) * scale`. Parameters are as for `quantize`.
 
@@ -52,6 +55,7 @@ def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, 
     return run_conversion(call, slots)
 
 
+@replayed
 def reorder(x, *, out=None, out_dtype=None):
     """Copy `x` into C order, or into the layout of `out`, with a rounding and saturating cast.
 
@@ -67,6 +71,7 @@ def reorder(x, *, out=None, out_dtype=None):
     return run_chain(call)
 
 
+@replayed
 def requantize(acc, multiplier, shift, zero_point=0, *, rounding="single", axis=None, out=None, out_dtype=None):
     """Compute `saturate(((acc * multiplier + r) >> shift) + zero_point)` exactly, with `r = 2 ** (shift - 1)`.
 

@@ -4,11 +4,11 @@ from qkernels._c cimport (QK_NO_SLOT, QK_STEP_ne, QK_STEP_select, qk_chain_apply
                           qk_chain_keep, qk_chain_load, qk_chain_step, qk_step)
 from qkernels._call cimport Call, Frame, begin
 from qkernels._chain cimport add_post_ops, add_step, apply, binary_step, load, run_chain, store
-from qkernels._repeat cimport are_plain, remember, repeat
 
-cdef object NO_STEPS = (), ZERO = 0
+from qkernels._replay import replayed
 
 
+@replayed
 def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None, b_zero_point=0,
            out_scale=None, out_zero_point=0, axis=None, out=None, out_dtype=None):
     """Apply `op` to `a` and `b`, then each post-op, in one pass. Integers saturate; they never wrap.
@@ -20,10 +20,6 @@ def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None,
     array([127,   0], dtype=int8)
     """
     cdef qk_step step = <qk_step>binary_step(op)
-    cdef bint is_bare = (post_ops is NO_STEPS and a_zero_point is b_zero_point is out_zero_point is ZERO
-                         and a_scale is b_scale is out_scale is axis is out_dtype is None and are_plain(a, b, out))
-    if is_bare and (result := repeat(step, a, b, out)) is not None:
-        return result
     cdef Frame frame
     cdef Call call = begin(&frame, "binary")
     cdef int first = call.operand(a, "a"), second = call.operand(b, "b")
@@ -35,12 +31,10 @@ def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None,
     apply(call, step, second)
     add_post_ops(call, post_ops)
     store(call, out, out_dtype, out_scale, out_zero_point)
-    result = run_chain(call)
-    if is_bare:
-        remember(step, call, a, b, out, result)
-    return result
+    return run_chain(call)
 
 
+@replayed
 def unary(op, x, *, post_ops=(), x_scale=None, x_zero_point=0, out_scale=None, out_zero_point=0, axis=None,
           out=None, out_dtype=None):
     """Apply the step `op`, spelled as a post-op, to `x`, then each post-op, in one pass.
@@ -59,6 +53,7 @@ def unary(op, x, *, post_ops=(), x_scale=None, x_zero_point=0, out_scale=None, o
     return run_chain(call)
 
 
+@replayed
 def select(condition, a, b, *, post_ops=(), out=None, out_dtype=None):
     """Take `a` where `condition` is not 0 and `b` elsewhere, then apply each post-op, in one pass.
 

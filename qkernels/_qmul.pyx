@@ -13,6 +13,7 @@ from qkernels._call cimport Call, Frame, begin, run_job
 from qkernels._chain cimport QUANTIZED, choose_result, run_chain
 
 from qkernels._interop import to_codes
+from qkernels._replay import replayed
 
 cnp.import_array()
 
@@ -171,11 +172,13 @@ cdef object run(str op, Operation operation, lhs, rhs, lhs_scale, rhs_scale, res
 
     for i in range(count):
         job.operands[QK_QMUL_MULTIPLIER + i] = job.operands[m[i].folded]
-    job.count, job.program, job.nanoseconds = QK_QMUL_MULTIPLIER + count, &program, 0.03
+    job.count, job.nanoseconds = QK_QMUL_MULTIPLIER + count, 0.03
+    job.program, job.program_bytes = &program, sizeof(program)
     job.kernel = call.runtime.backend.qmul.multiply if operation == MULTIPLY else call.runtime.backend.qmul.add
     return call.run("qmul" if operation == MULTIPLY else "qadd")
 
 
+@replayed
 def ele_qmul(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs_zero_point=0, res_zero_point=0,
              axis=None, out=None, out_dtype=None):
     """Multiply two quantized int8 or uint8 arrays into a third.
@@ -190,6 +193,7 @@ def ele_qmul(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs
                res_zero_point, axis, out, out_dtype)
 
 
+@replayed
 def ele_qadd(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs_zero_point=0, res_zero_point=0,
              axis=None, out=None, out_dtype=None):
     """Add two quantized arrays, as `ele_qmul` but with `a * (lhs_scale / res_scale) + b * (rhs_scale / res_scale)`.
@@ -201,6 +205,7 @@ def ele_qadd(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs
                res_zero_point, axis, out, out_dtype)
 
 
+@replayed
 def ele_qsub(lhs, rhs, lhs_scale, rhs_scale, res_scale, *, lhs_zero_point=0, rhs_zero_point=0, res_zero_point=0,
              axis=None, out=None, out_dtype=None):
     """Subtract two quantized arrays: `ele_qadd` with the second term negated.

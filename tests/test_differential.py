@@ -9,6 +9,7 @@ from support import (
     assert_same,
     broadcast_part,
     cases,
+    guarded_bytes,
     int4,
     pick,
     random_shape,
@@ -83,16 +84,38 @@ def leaves_zero_sign_open(steps):
     return any((step if isinstance(step, str) else step[0]) in ("min", "max", "relu", "clip") for step in steps)
 
 
+def decoy(rng, x):
+    """The same arguments but for their arrays, which lie elsewhere and may hold other values."""
+    if isinstance(x, (tuple, list)):
+        return type(x)(decoy(rng, item) for item in x)
+    if isinstance(x, dict):
+        return {name: decoy(rng, item) for name, item in x.items()}
+    if not isinstance(x, np.ndarray) or not x.size:
+        return x
+    low, high = np.lib.array_utils.byte_bounds(x)
+    skew = low % 8 + 8 * rng.integers(8)
+    moved = np.ndarray(x.shape, x.dtype, guarded_bytes(skew + high - low, False), skew + x.ctypes.data - low, x.strides)
+    moved[...] = x if rng.random() < 0.7 else x.flat[0]
+    moved.flags.writeable = x.flags.writeable
+    return moved
+
+
 def check(rng, function, arguments, keywords, want, note, signed_zeros=True):
     qk.set_num_threads(pick(rng, [1, 1, 2, 5]))
-    if rng.random() < 0.4:
-        return assert_same(function(*arguments, **keywords, out_dtype=want.dtype), want, note, signed_zeros)
-    out = scattered(rng, np.zeros_like(want))
-    around = out.base.copy()
-    assert function(*arguments, **keywords, out=out) is out
-    assert_same(out, want, note, signed_zeros)
-    out[...] = np.zeros_like(want)
-    assert np.array_equal(out.base, around), f"{note}: wrote between the elements of out"
+    out = None if rng.random() < 0.4 else scattered(rng, np.zeros_like(want))
+    keywords = keywords | ({"out_dtype": want.dtype} if out is None else {"out": out})
+    around = None if out is None else out.base.copy()
+    for replays in (False, True):
+        if replays:  # the plan of a call that came twice
+            other_arguments, other_keywords = decoy(rng, (arguments, keywords))
+            for _ in range(2):
+                function(*other_arguments, **other_keywords)
+        got = function(*arguments, **keywords)
+        assert_same(got, want, f"{note}, {replays=}", signed_zeros)
+        if out is not None:
+            assert got is out
+            out[...] = np.zeros_like(want)
+            assert np.array_equal(out.base, around), f"{note}: wrote between the elements of out"
 
 
 def test_chains(backend):

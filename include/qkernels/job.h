@@ -13,6 +13,7 @@ typedef struct {
   bool splat;       // one element stands for the row; `step` is 0
   bool far;         // the job is too large for the near caches: prefetch an input
   bool past_cache;  // and even for the last: store the result around them
+  bool rewritable;  // of the result: no input is in its place, so an element may be computed twice
 } qk_stream;
 
 // A kernel touches only the elements that it is given, at any alignment, and may change `streams`.
@@ -30,6 +31,7 @@ typedef struct {
   // throughout, and the others have one element per row, adjacent, or one in all.
   qk_kernel *short_rows;
   const void *program;
+  int program_bytes;  // for qk_prepare, which copies it
   float nanoseconds;  // per element, roughly
   // Usually operand 0 is the result. In a reduction it is the input, and the others are accumulators, whose
   // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous
@@ -59,6 +61,14 @@ QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
 
 // Returns the number of threads, or 0 if memory ran out.
 int qk_run(const qk_runtime *runtime, const qk_job *job);
+
+// A job that is planned once, for any arrays that are laid out alike, whose data coincides in the same way, and whose
+// result is as aligned to its type. One thread at a time may run it.
+typedef struct qk_prepared qk_prepared;
+qk_prepared *qk_prepare(const qk_runtime *runtime, const qk_job *job);  // may decline, with NULL
+ptrdiff_t qk_prepared_bytes(const qk_prepared *prepared);
+int qk_run_prepared(qk_prepared *prepared, char *const *data);  // as qk_run, with each operand's data
+void qk_free_prepared(qk_prepared *prepared);
 
 // A job's loops, innermost first. Callers may narrow them to run a part of the job.
 typedef struct {

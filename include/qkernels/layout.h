@@ -9,7 +9,7 @@ typedef struct {
   int ndim, size;
   bool swapped, is_result;
   ptrdiff_t extent[QK_BOX_RANK], stride[QK_BOX_RANK];
-  const char *low, *high;  // the operand's bytes if it has no gaps, else NULL
+  ptrdiff_t low, high;  // the operand's bytes, from its base; an empty range if it has gaps
   // Set by `prepare`.
   int method, partner;
   _Alignas(QK_LINE) char shuffle[3328];
@@ -18,7 +18,7 @@ typedef struct {
 typedef struct qk_layout_kernels {
   // Chooses a method for a box that will move `elements` in all. Its two outermost extents may shrink later.
   void (*prepare)(qk_box *box, ptrdiff_t elements);
-  void (*move)(const qk_box *box, const ptrdiff_t *extent, char *dense, char *strided);
+  void (*move)(const qk_box *box, const ptrdiff_t *extent, char *dense, char *strided, const char *base);
   // Orders earlier stores around the caches before later stores.
   void (*fence)(void);
 } qk_layout_kernels;

@@ -52,6 +52,11 @@ typedef struct {
 } qk_runtime;
 
 QK_INLINE int qk_threads_for(const qk_runtime *runtime, double nanoseconds) {
-  const double worthwhile = nanoseconds / 4000;  // a smaller share costs more to hand over than to do
+  const double worthwhile = nanoseconds / 1200;  // a smaller share costs more to hand over than to do
   return worthwhile >= runtime->threads ? runtime->threads : QK_MAX(1, (int)worthwhile);
+}
+
+// More than one per thread, where there is time for it, so that a slow thread does not hold up the rest.
+QK_INLINE ptrdiff_t qk_tasks_for(int threads, double nanoseconds) {
+  return threads == 1 ? 1 : threads * (ptrdiff_t)QK_MIN(16, 1 + nanoseconds / threads / 25000);
 }

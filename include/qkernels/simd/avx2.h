@@ -35,6 +35,9 @@ QK_INLINE float v_sum_f(vf32 v) { ACROSS(v, PLUS) }
 #undef PLUS
 #undef ACROSS
 
+QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) {
+  return (vi32)_mm256_loadu2_m128i((const void *)(from + stride), (const void *)from);
+}
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
   _mm256_storeu2_m128i((void *)(to + stride), (void *)to, (native)v);
 }

@@ -53,6 +53,12 @@ QK_INLINE vi32 v_round_saturated(vf32 v) {
   return (vi32)_mm512_mask_mov_epi32(_mm512_maskz_cvtps_epi32(not_nan(v), v), too_large, (native)v_int(INT32_MAX));
 }
 
+#define OWN_QUOTIENT
+QK_INLINE vf32 v_estimate_quotient(vf32 a, vf32 b) {
+  const vf32 reciprocal = _mm512_rcp14_ps(b), rough = a * reciprocal;
+  return v_fma(rough, _mm512_fnmadd_ps(b, reciprocal, v_float(1)), rough);
+}
+
 #define OWN_SCALE
 QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
 
@@ -60,6 +66,12 @@ QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
 QK_INLINE bool v_all_differ(vi32 v, int32_t from) { return !_mm512_cmpeq_epi32_mask((native)v, (native)v_int(from)); }
 QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return !_mm512_testn_epi32_mask((native)v, (native)v_int(bits)); }
 
+QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) {
+  native v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)from));
+  v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(from + stride)), 1);
+  v = _mm512_inserti32x4(v, _mm_loadu_si128((const void *)(from + 2 * stride)), 2);
+  return (vi32)_mm512_inserti32x4(v, _mm_loadu_si128((const void *)(from + 3 * stride)), 3);
+}
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
   _mm_storeu_si128((void *)to, _mm512_castsi512_si128((native)v));
   _mm_storeu_si128((void *)(to + stride), _mm512_extracti32x4_epi32((native)v, 1));
@@ -78,21 +90,24 @@ QK_INLINE vi32 v_pack_f16(vf32 a, vf32 b) {
   return (vi32)_mm512_inserti64x4(low, _mm512_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT), 1);
 }
 
-// By hand even where the CPU has vcvtne2ps2bf16, which flushes subnormals.
-#define OWN_PACK_BF16
-QK_INLINE native round_to_top_half(vf32 v) {
-  const __mmask16 odd = _mm512_test_epi32_mask((native)v, (native)v_int(0x10000));
-  const native half = _mm512_mask_blend_epi32(odd, (native)v_int(0x7fff), (native)v_int(0x8000));
-  return _mm512_mask_add_epi32((native)v_int(-1), not_nan(v), (native)v, half);
-}
-
 QK_INLINE vi32 lane_numbers(void) { return (vi32){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
 
 QK_INLINE vi32 top_halves(native a, native b) {
   return (vi32)_mm512_permutex2var_epi16(a, (native)(lane_numbers() * 0x40004 + 0x30001), b);
 }
 
-QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) { return top_halves(round_to_top_half(a), round_to_top_half(b)); }
+// By hand even where the CPU has vcvtne2ps2bf16, which flushes subnormals. Both vectors round at once, in 16-bit lanes.
+#define OWN_PACK_BF16
+QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) {
+  if (__builtin_expect(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q), 0)) {
+    a = _mm512_mask_mov_ps(v_float(__builtin_nanf("")), not_nan(a), a);
+    b = _mm512_mask_mov_ps(v_float(__builtin_nanf("")), not_nan(b), b);
+  }
+  const vi32 top = top_halves((native)a, (native)b);
+  const vi32 low = (vi32)_mm512_permutex2var_epi16((native)a, (native)(lane_numbers() * 0x40004 + 0x20000), (native)b);
+  const __mmask32 up = _mm512_cmpgt_epu16_mask((native)(low | (top & 0x10001)), _mm512_set1_epi16(INT16_MIN));
+  return (vi32)_mm512_mask_add_epi16((native)top, up, (native)top, _mm512_set1_epi16(1));
+}
 
 #define OWN_PACK_TOP_HALVES
 QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {

@@ -98,6 +98,11 @@ QK_INLINE vi32 v_pack_top_halves(const vi32 v[4], bool is_signed) {
 }
 #endif
 
+#ifndef OWN_QUOTIENT
+// Off by at most 2^-23 of the quotient, or by 2^-18; or else not finite.
+QK_INLINE vf32 v_estimate_quotient(vf32 a, vf32 b) { return a / b; }
+#endif
+
 #ifndef OWN_LOAD_BF16
 QK_INLINE vf32 v_load_bf16(const void *from) { return (vf32)((vu32)v_load_u16(from) << 16); }
 #endif

@@ -48,6 +48,7 @@ ZIP(v_zip_low, vzip1q)
 ZIP(v_zip_high, vzip2q)
 #undef ZIP
 
+QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) { return v_load(from); }
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) { v_store(to, v); }
 
 QK_INLINE int32x2_t load_four_bytes(const void *from) {

@@ -81,7 +81,8 @@ QK_INLINE vi32 v_zip_high(vi32 a, vi32 b, int size) {
   return size == 4 ? SHUFFLE(vi32, a, b, 2, 6, 3, 7) : SHUFFLE(vi64, a, b, 1, 3);
 }
 
-// Stores each 16 bytes of the vector `stride` bytes after the previous.
+// Each 16 bytes of the vector lie `stride` bytes after the previous.
+QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) { return v_load(from); }
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) { v_store(to, v); }
 
 // LANES elements, widened. Each starts at the top of its lane and is shifted down.

@@ -14,7 +14,7 @@ QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type typ
 }
 
 // Quantizing to 8 bits without dividing. A product with the reciprocal gives value / scale + zero_point + 1/2 in fixed
-// point with 16 fraction bits, off by under 3 units wherever the result does not saturate. So its whole part is the
+// point with 16 fraction bits, off by under 4 units wherever the result does not saturate. So its whole part is the
 // answer, unless the fraction is within 4 units of zero. Only then, near a tie, do we divide. NaN comes that way too.
 typedef struct {
   vf32 scale, factor, addend;
@@ -49,6 +49,23 @@ QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
   if (!estimate_four(value, factor, addend, fixed))
     QK_UNROLL for (int i = 0; i < 4; i++) fixed[i] = to_top_half(quantize_exactly(value[i], q->scale, q->zero_point));
   QK_UNROLL for (int i = 0; i < 4; i++) value[i] = fixed[i];
+}
+
+// With a scale for each element, and the rest from `q`. `factors` are those of the scales, or NULL.
+QK_INLINE void quantize_four_by_element(vi32 *value, const char *scales, const float *factors, const quantizer *q) {
+  enum { vectors = 4 };
+  const vf32 addend[4] = {q->addend, q->addend, q->addend, q->addend};
+  vi32 dividend[4], fixed[4];
+  vf32 factor[4];
+  EACH(i) dividend[i] = value[i], factor[i] = v_float(0x1p16f);
+  if (factors) {
+    EACH(i) factor[i] = (vf32)v_load(factors + i * LANES);
+  } else {
+    EACH(i) dividend[i] = (vi32)v_estimate_quotient((vf32)value[i], (vf32)v_load(scales + i * VBYTES));
+  }
+  if (!estimate_four(dividend, factor, addend, fixed))
+    EACH(i) fixed[i] = to_top_half(quantize_exactly(value[i], (vf32)v_load(scales + i * VBYTES), q->zero_point));
+  EACH(i) value[i] = fixed[i];
 }
 
 // Where a conversion that fails gives INT32_MIN, one look for that is cheaper than guarding four conversions.

@@ -15,12 +15,13 @@ typedef struct {
   ptrdiff_t step, ahead;  // of the prefetches
   vi32 splat;
   bool in_register;
+  const float *factors;  // of scales that all rows share
 } cursor;
 
-QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_register) {
+QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_register, const float *factors) {
   if (!size) return (cursor){0};
   if (in_register) return (cursor){.splat = v_splat(stream->data, size), .in_register = true};
-  if (!stream->splat) return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0};
+  if (!stream->splat) return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0, .factors = factors};
   EACH(i) buffer[i] = v_splat(stream->data, size);
   return (cursor){(const char *)buffer};
 }
@@ -60,12 +61,24 @@ STEP(narrow_1, QK_NO_TYPE, 1, EACH(i) value[i] = read_S32(c, col, i))
 STEP(narrow_2, QK_NO_TYPE, 2, EACH(i) value[i] = read_S32(c, col, i))
 STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(value))
 
-// With a splat for a scale, this leaves the codes in the top halves of their lanes, for the store to take from there.
+// This leaves the codes in the top halves of their lanes, for the store to take from there.
 STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, {
   if (c.in_register) return quantize_four(value, q);
-  EACH(i) value[i] = quantize_exactly(value[i], (vf32)read_F32(c, col, i), q->zero_point);
+  quantize_four_by_element(value, c.at + col * c.step, c.factors ? c.factors + col : NULL, q);
 })
 #include "fused_list.h"
+
+enum { MOST_FACTORS = 4096 };
+
+// Scales that serve several rows are divided by just once.
+static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdiff_t cols, vi32 *buffer) {
+  if (scales->splat || scales->row_stride || rows < 4 || cols > MOST_FACTORS) return NULL;
+  for (ptrdiff_t next = 0; next < cols; next += LANES) {
+    const ptrdiff_t col = QK_MIN(next, cols - LANES);
+    v_store((float *)buffer + col, (vi32)prepare_quantizer((vf32)v_load(scales->data + 4 * col), v_int(0)).factor);
+  }
+  return (const float *)buffer;
+}
 
 QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
   for (int line = 0; line < block * size && !c.in_register; line += QK_LINE)
@@ -74,16 +87,27 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
 
 #define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)
 #define IS_SPLAT(k, step) &&(!k || !SIZE_OF_##step || streams[fused->slots[k]].splat)
+#define HOLD(k, step) \
+  qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
+  if ((int)KEY_OF_##step == KEY_OF_quantize) { \
+    zero_point = v_splat(streams[fused->zero_point].data, 4); \
+    if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
+  }
 #define START(k, step) \
-  const cursor c##k = start(&streams[fused->slots[k]], SIZE_OF_##step, buffers[k], k && splats); \
-  if ((int)KEY_OF_##step == KEY_OF_quantize) \
-    q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), v_splat(streams[fused->zero_point].data, 4));
+  const cursor c##k = start(&s##k, SIZE_OF_##step, buffers[k], k && splats, factors); \
+  s##k.data += s##k.row_stride; \
+  if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), zero_point);
 #define APPLY(k, step) \
   if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
   step_##step(value, c##k, col, &q); \
-  if (KEY_OF_##step) top_halves = splats && (int)KEY_OF_##step == KEY_OF_quantize;
+  if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
 #define PREFETCH(k, step) prefetch(c##k, col, SIZE_OF_##step, block);
+#define RUN_BLOCK(past_cache, to, ...) \
+  bool top_halves = false; \
+  EACH_STEP(APPLY, __VA_ARGS__) \
+  store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves);
 
+// Blocks start on a vector boundary of the wider of the result and the load. Those at a row's ends overlap the others.
 // In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
 #define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)
 #define NAME(from, to, a, b, c, d) from##__##a##__##b##__##c##__##d##__##to
@@ -93,28 +117,31 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     const qk_fused *fused = &program->fused; \
     const int size = IS_NARROW(from) ? SIZE_OF_##from : (int)SIZE_##to, \
               block = vectors * VBYTES / (IS_NARROW(from) ? size : 4); \
-    for (;; qk_next_row(streams, program->streams)) { \
+    const qk_stream out = streams[0]; \
+    const int widest = QK_MAX(size, SIZE_OF_##from); \
+    const bool realigns = widest > 1 && out.rewritable && cols >= 8 * block; \
+    vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
+    const float *factors = NULL; \
+    EACH_STEP(HOLD, from, __VA_ARGS__) \
+    for (char *result = out.data; rows--; result += out.row_stride) { \
       vi32 buffers[1 + QK_FUSED_STEPS][vectors], value[vectors]; \
       quantizer q; \
       EACH_STEP(START, from, __VA_ARGS__) \
-      char *result = streams[0].data; \
-      ptrdiff_t next = 0; \
-      if (streams[0].far) { \
-        const bool past_cache = streams[0].past_cache && (uintptr_t)result % QK_LINE == 0; \
-        for (ptrdiff_t col = 0; col <= cols - block; col = next += block) { \
-          EACH_STEP(PREFETCH, from, __VA_ARGS__) \
-          bool top_halves = false; \
-          EACH_STEP(APPLY, from, __VA_ARGS__) \
-          store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves); \
-        } \
+      const bool past_cache = out.past_cache && (uintptr_t)result % QK_LINE == 0; \
+      const uintptr_t anchor = (uintptr_t)(widest > size ? c0.at : result); \
+      const ptrdiff_t head = realigns && !past_cache ? -anchor % VBYTES / widest : 0; \
+      ptrdiff_t col = head; \
+      for (; out.far && col <= cols - block; col += block) { \
+        EACH_STEP(PREFETCH, from, __VA_ARGS__) \
+        RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \
-      for (; next < cols; next += block) { \
-        const ptrdiff_t col = QK_MIN(next, cols - block); \
-        bool top_halves = false; \
-        EACH_STEP(APPLY, from, __VA_ARGS__) \
-        store_block(result + col * size, value, vectors, QK_##to, false, top_halves); \
+      ptrdiff_t next = col; \
+      if (!head && next >= cols) continue; \
+      col = head ? 0 : QK_MIN(next, cols - block); \
+      for (next += head ? 0 : block;; col = QK_MIN(next, cols - block), next += block) { \
+        RUN_BLOCK(false, to, from, __VA_ARGS__) \
+        if (next >= cols) break; \
       } \
-      if (!--rows) return; \
     } \
   } \
   static void NAME(from, to, __VA_ARGS__)(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) { \

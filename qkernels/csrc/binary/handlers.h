@@ -59,8 +59,9 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
     EACH(i) if (i % 4 == 0) quantize_four(value + i, &q); \
     EACH(i) value[i] >>= 16) \
   H(QK_OP_QUANTIZE, PLAIN, quantize, \
-    const vi32 zero_point = v_splat(op->extra, 4); \
-    EACH(i) value[i] = quantize_exactly(value[i], (vf32)v_load(at + i * VBYTES), zero_point)) \
+    const quantizer q = prepare_quantizer(v_float(1), v_splat(op->extra, 4)); \
+    EACH(i) if (i % 4 == 0) quantize_four_by_element(value + i, at + i * VBYTES, NULL, &q); \
+    EACH(i) value[i] >>= 16) \
   H(OP_HEAVY, PLAIN, heavy, \
     EACH(i) spilled[i] = value[i]; \
     run_heavy(op->extra, streams, at, spilled, vectors); \

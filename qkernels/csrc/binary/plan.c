@@ -6,11 +6,14 @@ enum {
   WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
-  TRANSPOSED_BYTES = 128,    // of each row of a transposed operand, per tile
-  UNSTAGED_TILE = 16 << 10,  // elements
-  NEAR_BYTES = 4 << 20,      // up to this, the CPU prefetches well enough by itself
-  CACHE_BYTES = 24 << 20,    // a job that moves more pushes its own result out of a last-level cache
+  TRANSPOSED_BYTES = 256,   // of each row of a transposed operand, per tile
+  TRANSPOSED_COLS = 640,    // per tile, at most
+  UNSTAGED_TILE = 4 << 10,  // elements
+  NEAR_BYTES = 4 << 20,     // up to this, the CPU prefetches well enough by itself
+  CACHE_BYTES = 24 << 20,   // a job that moves more pushes its own result out of a last-level cache
 };
+
+static const float STAGING_NANOSECONDS = 0.012f;  // per byte
 
 static ptrdiff_t stride(const qk_plan *plan, int dim, int operand) { return qk_nest_strides(plan->nest, dim)[operand]; }
 static int size(const qk_plan *plan, int operand) { return qk_size(plan->job->operands[operand].type); }
@@ -51,7 +54,7 @@ static ptrdiff_t bytes_moved(const qk_plan *plan) {
   return total;
 }
 
-static bool has_short_rows(const qk_plan *plan) {
+static bool has_short_rows(const qk_plan *plan, ptrdiff_t moved) {
   const ptrdiff_t cols = plan->nest->extent[0];
   if (!plan->job->short_rows || cols % 16 || cols > 512 || plan->nest->extent[1] < 8) return false;
   for (int i = 0; i < plan->nest->count; i++) {
@@ -59,15 +62,15 @@ static bool has_short_rows(const qk_plan *plan) {
         access_over(plan, 0, i) == QK_SPLAT && (!stride(plan, 1, i) || stride(plan, 1, i) == size(plan, i));
     if (i < 2 ? access_over(plan, 1, i) != QK_DENSE : !per_row) return false;
   }
-  return size(plan, 0) == 1 || bytes_moved(plan) <= CACHE_BYTES;  // it does not store around the caches
+  return size(plan, 0) == 1 || moved <= CACHE_BYTES;  // it does not store around the caches
 }
 
-static void choose_run(qk_plan *plan) {
+static void choose_run(qk_plan *plan, ptrdiff_t moved) {
   const qk_nest *nest = plan->nest;
   plan->flat = 0;
   plan->period = 1;
   // Accumulators cannot be staged, so reductions deal with short rows themselves.
-  plan->kernel = has_short_rows(plan) ? plan->job->short_rows : plan->job->kernel;
+  plan->kernel = has_short_rows(plan, moved) ? plan->job->short_rows : plan->job->kernel;
   const bool flattens = plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1);
   while (flattens && plan->flat + 1 < nest->ndim && plan->period * nest->extent[plan->flat] < SHORTEST_RUN)
     plan->period *= nest->extent[plan->flat++];
@@ -110,7 +113,11 @@ static bool fit_transposed(qk_plan *plan, qk_nest *nest, ptrdiff_t staged_bytes)
     } else {
       qk_nest_swap(nest, dim, plan->flat + 1);
       plan->tile_rows = QK_MIN(across, nest->extent[plan->flat + 1]);
-      plan->tile_cols = qk_round_up(qk_ceil_div(plan->tile_cols, plan->tile_rows), WHOLE_BLOCKS);
+      const ptrdiff_t widest = QK_MAX(TRANSPOSED_COLS, plan->tile_cols / plan->tile_rows);
+      plan->tile_cols = QK_MIN(plan->span, qk_round_up(qk_ceil_div(plan->span, qk_ceil_div(plan->span, widest)), 64));
+      // Rows that are a large power of two apart in the buffer would push each other out of the cache.
+      if (plan->tile_cols * size(plan, i) % 1024 == 0 && plan->tile_rows > 8)
+        plan->tile_cols = QK_MIN(plan->tile_cols - 64, TRANSPOSED_COLS / 2);
       plan->tile_rows = QK_MAX(1, QK_MIN(plan->tile_rows, most / (plan->tile_cols + plan->period)));
     }
     return true;
@@ -118,69 +125,125 @@ static bool fit_transposed(qk_plan *plan, qk_nest *nest, ptrdiff_t staged_bytes)
   return false;
 }
 
-void qk_make_plan(qk_plan *plan, const qk_job *job, qk_nest *nest, int threads) {
-  plan->job = job;
-  plan->nest = nest;
-  qk_nest_simplify(nest, !job->reduces);
-  if (!nest->ndim) nest->strides[0] = size(plan, 0);  // a single element
-  choose_run(plan);
-
-  ptrdiff_t staged_bytes = 0;
-  bool rows_repeat = true;
-  plan->staged_count = 0;
-  for (int i = 0; i < nest->count; i++) {
-    plan->access[i] = (uint8_t)access_over(plan, plan->flat, i);
-    if (plan->access[i] != QK_STAGED) continue;
-    plan->staged_count++;
-    staged_bytes += size(plan, i);
-    rows_repeat &= !stride(plan, plan->flat + 1, i);
+// Long enough that the kernel's rows cost little, and short enough that filling the buffers does.
+static ptrdiff_t pattern_length(const qk_plan *plan, ptrdiff_t budget) {
+  const ptrdiff_t power_of_two = plan->period & -plan->period;
+  for (ptrdiff_t block = WHOLE_BLOCKS; block >= QK_LINE; block /= 2) {
+    ptrdiff_t length = plan->period * QK_MAX(1, block / power_of_two);
+    if (length > QK_MAX(budget, LONGEST_PATTERN)) continue;
+    while (length * 2 <= budget && length * length < 16 * plan->span) length *= 2;
+    return length;
   }
-  const ptrdiff_t *rows = &nest->extent[plan->flat + 1];
-  const ptrdiff_t budget = staged_bytes  ? STAGING_BYTES / staged_bytes
-                           : threads > 1 ? UNSTAGED_TILE
-                                         : 64 * UNSTAGED_TILE;
-  plan->tile_cols = QK_MAX(WHOLE_BLOCKS, budget / WHOLE_BLOCKS * WHOLE_BLOCKS);
-  plan->tile_rows = QK_MAX(1, budget / plan->span);
-  if (staged_bytes && rows_repeat)
-    plan->tile_rows = QK_MAX(plan->tile_rows, 16);  // the buffers are filled once for all
-  const bool transposes = staged_bytes && fit_transposed(plan, nest, staged_bytes);
-  plan->tile_rows = QK_MIN(plan->tile_rows, *rows);
+  return 0;
+}
 
+static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
+  const qk_job *job = plan->job;
   const bool dense_result =
-      !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)nest->base[0] % size(plan, 0) == 0;
-  const ptrdiff_t moved = bytes_moved(plan);
+      !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)plan->nest->base[0] % size(plan, 0) == 0;
+  plan->in_place = is_in_place(plan->nest);
   // So large a result comes from the OS, which leaves its pages in the cache when it clears them.
-  const bool cached_result = is_in_place(nest) || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
+  const bool cached_result = plan->in_place || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
   plan->past_cache = dense_result && plan->kernel == job->kernel && plan->span >= SHORTEST_RUN && moved > CACHE_BYTES &&
                      !cached_result;
   // Prefetching slows a job that mostly waits for the lines of its result.
   plan->far = moved > CACHE_BYTES || (moved > NEAR_BYTES && (job->reduces || moved >= 2 * bytes_of(plan, 0)));
   plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
   plan->aligned = plan->past_cache ? 0 : widest_array(plan);
-  if (plan->aligns && plan->tile_rows > 1 && stride(plan, plan->flat + 1, plan->aligned) % QK_LINE) {
+  plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
+}
+
+static void cut_into_tiles(qk_plan *plan, qk_nest *nest) {
+  ptrdiff_t staged_bytes = 0;
+  bool rows_repeat = true;
+  for (int i = 0; i < nest->count; i++) {
+    if (plan->access[i] != QK_STAGED) continue;
+    staged_bytes += size(plan, i);
+    rows_repeat &= !stride(plan, plan->flat + 1, i);
+  }
+  const ptrdiff_t *rows = &nest->extent[plan->flat + 1];
+  const ptrdiff_t budget = staged_bytes ? STAGING_BYTES / staged_bytes : UNSTAGED_TILE;
+  const ptrdiff_t pattern = plan->only_patterns ? pattern_length(plan, budget) : 0;
+  plan->tile_cols = pattern ? pattern : QK_MAX(WHOLE_BLOCKS, budget / WHOLE_BLOCKS * WHOLE_BLOCKS);
+  plan->tile_rows = QK_MAX(1, budget / plan->span);
+  if (staged_bytes && rows_repeat) plan->tile_rows = QK_MAX(plan->tile_rows, 16);  // they share the buffers
+  if (plan->only_patterns && plan->span > 16 * plan->tile_cols) plan->tile_rows = 1;
+  if (!staged_bytes && *rows >= 8 * plan->threads) plan->tile_cols = plan->span;
+  const bool transposes = staged_bytes && fit_transposed(plan, nest, staged_bytes);
+  plan->tile_rows = QK_MIN(plan->tile_rows, *rows);
+
+  const bool rows_line_up = stride(plan, plan->flat + 1, plan->aligned) % QK_LINE == 0;
+  if (plan->aligns && plan->tile_rows > 1 && !rows_line_up) {
     if (staged_bytes && (transposes || rows_repeat))
       plan->aligns = plan->past_cache = false;
     else
       plan->tile_rows = 1;
   }
-  if (!plan->aligns) {
+  if (!plan->aligns && staged_bytes) {
     // Whole periods, and if possible also whole blocks.
     const ptrdiff_t periods = QK_MAX(1, plan->tile_cols / plan->period);
-    const ptrdiff_t per_block = QK_MAX(1, WHOLE_BLOCKS / (plan->period & -plan->period));
-    plan->tile_cols = plan->period * (periods > per_block ? periods / per_block * per_block : periods);
+    const ptrdiff_t per_block = QK_MAX(1, (transposes ? QK_LINE : WHOLE_BLOCKS) / (plan->period & -plan->period));
+    if (plan->tile_cols < plan->span)
+      plan->tile_cols = plan->period * (periods > per_block ? periods / per_block * per_block : periods);
   }
   plan->tile_cols = QK_MIN(plan->tile_cols, plan->span);
+  plan->periods_per_tile = QK_MIN(qk_ceil_div(plan->tile_cols, plan->period) + plan->aligns, nest->extent[plan->flat]);
   plan->col_tiles = qk_ceil_div(plan->span, plan->tile_cols);
   plan->row_tiles = qk_ceil_div(*rows, plan->tile_rows);
+  plan->joins_rows = !staged_bytes && plan->col_tiles == 1 && (!plan->aligns || rows_line_up);
   plan->tiles = plan->col_tiles * plan->row_tiles;
   for (int dim = plan->flat + 2; dim < nest->ndim; dim++) plan->tiles *= nest->extent[dim];
+}
+
+void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {
+  plan->job = job;
+  plan->nest = nest;
+  qk_nest_simplify(nest, !job->reduces);
+  if (!nest->ndim) nest->strides[0] = size(plan, 0);  // a single element
+  plan->elements = 1;
+  for (int dim = 0; dim < nest->ndim; dim++) plan->elements *= nest->extent[dim];
+  const ptrdiff_t moved = bytes_moved(plan);
+  choose_run(plan, moved);
+
+  int patterns = 0;
+  float nanoseconds = job->nanoseconds;
+  plan->staged_count = 0;
+  for (int i = 0; i < nest->count; i++) {
+    plan->access[i] = (uint8_t)access_over(plan, plan->flat, i);
+    if (plan->access[i] != QK_STAGED) continue;
+    plan->staged_count++;
+    if (i && !stride(plan, plan->flat, i))
+      patterns++;
+    else if (!job->reduces)  // whose caller has settled the threads
+      nanoseconds += STAGING_NANOSECONDS * (float)size(plan, i);
+  }
+  plan->only_patterns = patterns && patterns == plan->staged_count;
+  plan->nanoseconds = (double)plan->elements * nanoseconds;
+  plan->threads = qk_threads_for(runtime, plan->nanoseconds);
+  choose_caching(plan, moved);
+  cut_into_tiles(plan, nest);
+  plan->tasks = QK_MIN(plan->tiles, qk_tasks_for(plan->threads, plan->nanoseconds));
+}
+
+void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
+  const bool staged = plan->access[operand] == QK_STAGED;
+  const ptrdiff_t row_stride = stride(plan, plan->flat + 1, operand);
+  *stream = (qk_stream){
+      .step = staged                              ? size(plan, operand)
+              : plan->access[operand] == QK_SPLAT ? 0
+                                                  : stride(plan, 0, operand),
+      .row_stride = row_stride,
+      .splat = plan->access[operand] == QK_SPLAT,
+      .far = plan->far && !staged && (!operand || stride(plan, plan->flat, operand) || row_stride),
+      .past_cache = plan->past_cache,
+      .rewritable = !plan->in_place,
+  };
 }
 
 // If the operand's elements fill a range of memory, any part of that range may be read.
 static void find_gapless_range(qk_box *box, const qk_plan *plan, int operand) {
   const qk_nest *nest = plan->nest;
-  const char *low = nest->base[operand];
-  ptrdiff_t filled = box->size;
+  ptrdiff_t low = 0, filled = box->size;
   uint64_t pending = 0;
   for (int dim = 0; dim < nest->ndim; dim++) pending |= (uint64_t)(stride(plan, dim, operand) != 0) << dim;
   for (int dim = 0; dim < nest->ndim; dim++) {
@@ -191,8 +254,8 @@ static void find_gapless_range(qk_box *box, const qk_plan *plan, int operand) {
     pending ^= 1ull << dim;
     dim = -1;
   }
-  box->low = pending ? NULL : low;
-  box->high = pending ? NULL : low + filled;
+  box->low = low;
+  box->high = pending ? low : low + filled;
 }
 
 ptrdiff_t qk_describe_box(qk_box *box, const qk_plan *plan, int operand) {
@@ -203,7 +266,7 @@ ptrdiff_t qk_describe_box(qk_box *box, const qk_plan *plan, int operand) {
   int last = -1;
   ptrdiff_t extent = 1;
   for (int dim = 0; dim <= plan->flat; dim++) {
-    extent = dim < plan->flat ? plan->nest->extent[dim] : qk_periods_per_tile(plan);
+    extent = dim < plan->flat ? plan->nest->extent[dim] : plan->periods_per_tile;
     if (last >= 0 && stride(plan, dim, operand) == box->stride[last] * box->extent[last]) {
       box->extent[last] *= extent;
     } else {

@@ -10,33 +10,35 @@
 typedef enum { QK_DENSE, QK_SPLAT, QK_STAGED } qk_access;
 
 typedef struct {
-  const qk_job *job;
+  const qk_job *job;  // only while planning
   const qk_nest *nest;
   qk_kernel *kernel;
   int flat;
   ptrdiff_t period;  // elements in the loops below `flat`
-  ptrdiff_t span, tile_cols, tile_rows, col_tiles, row_tiles, tiles;
+  ptrdiff_t elements, span, tile_cols, tile_rows, col_tiles, row_tiles, tiles, tasks;
+  ptrdiff_t periods_per_tile;  // the most steps of loop `flat` that a tile touches
+  double nanoseconds;
+  int threads;
   bool aligns;  // tiles start on the cache lines of operand `aligned`
-  int aligned;
-  bool far, past_cache;
+  int aligned, aligned_shift;
+  bool far, past_cache, in_place;
+  bool only_patterns;  // there are staged operands, and each only repeats along the run
+  bool joins_rows;     // a task may run its tiles as one
   int staged_count;
   uint8_t access[QK_MAX_OPERANDS];
 } qk_plan;
 
-void qk_make_plan(qk_plan *plan, const qk_job *job, qk_nest *nest, int threads);
+// The nest must not be empty.
+void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, qk_nest *nest);
 
 // The elements before the first tile that starts on a cache line.
 QK_INLINE ptrdiff_t qk_head(const qk_plan *plan, char *const *origin) {
   char *start = origin[plan->aligned];
-  return plan->aligns ? (qk_align(start) - start) / qk_size(plan->job->operands[plan->aligned].type) : 0;
+  return plan->aligns ? (qk_align(start) - start) >> plan->aligned_shift : 0;
 }
 
-// The most steps of loop `flat` that a tile touches.
-QK_INLINE ptrdiff_t qk_periods_per_tile(const qk_plan *plan) {
-  const ptrdiff_t straddling =
-      plan->aligns ? qk_ceil_div(plan->tile_cols, plan->period) + 1 : plan->tile_cols / plan->period;
-  return QK_MIN(straddling, plan->nest->extent[plan->flat]);
-}
+// What all tiles of an operand have in common.
+void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand);
 
 // Describes a tile of a staged operand. The last loop of the box is the rows. The one before it holds loop `flat`,
 // and takes the returned number of steps for each step of that.

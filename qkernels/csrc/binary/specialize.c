@@ -135,6 +135,7 @@ static bool tabulate(qk_chain *chain, const qk_backend *backend) {
   job->count = 2;
   job->kernel = backend->binary->lookup;
   job->program = chain->table;
+  job->program_bytes = sizeof chain->table;
   job->nanoseconds = 0.03f;
   return true;
 }
@@ -143,6 +144,7 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   qk_job *job = &chain->job;
   job->kernel = backend->binary->chain;
   job->program = &chain->program;
+  job->program_bytes = sizeof chain->program;
   job->nanoseconds = 0;
   const ptrdiff_t elements = qk_job_size(job);
   const bool narrowed = narrow(chain);

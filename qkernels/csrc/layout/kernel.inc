@@ -16,6 +16,7 @@ typedef struct {
   ptrdiff_t cols, rows, planes;
   ptrdiff_t col_stride, row_stride, plane_stride;
   ptrdiff_t row_pitch, plane_pitch;
+  const char *base;
 } loops;
 
 #define WITH_SIZE(size, function, ...) \
@@ -72,15 +73,10 @@ QK_INLINE void splat_rows(int size, const loops *restrict l, char *dense, char *
   }
 }
 
-// Reads a vector down each of 16 / size columns, and writes 16 bytes of VBYTES / size rows.
-QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride,
-                               ptrdiff_t cols, ptrdiff_t rows) {
+// Transposes the square that each 16 bytes of 16 / size vectors form.
+QK_INLINE void transpose_squares(int size, vi32 *v) {
   const int side = 16 / size;
-  vi32 v[16], zipped[16];
-  QK_UNROLL for (int i = 0; i < side; i++) {
-    const char *column = from + QK_MIN(i, cols - 1) * col_stride;
-    v[i] = rows * size < VBYTES ? v_load_short(column, rows * size) : v_load(column);
-  }
+  vi32 zipped[16];
   QK_UNROLL for (int round = 1; round < side; round *= 2) {
     QK_UNROLL for (int i = 0; i < side / 2; i++) {
       zipped[2 * i] = v_zip_low(v[i], v[i + side / 2], size);
@@ -88,6 +84,27 @@ QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *
     }
     QK_UNROLL for (int i = 0; i < side; i++) v[i] = zipped[i];
   }
+}
+
+// Reads 16 bytes down each of VBYTES / size columns, and writes a vector of 16 / size rows.
+QK_INLINE void transpose_wide_block(int size, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride) {
+  const int side = 16 / size;
+  vi32 v[16];
+  QK_UNROLL for (int i = 0; i < side; i++) v[i] = v_load_apart(from + i * col_stride, side * col_stride);
+  transpose_squares(size, v);
+  QK_UNROLL for (int i = 0; i < side; i++) v_store(to + i * pitch, v[i]);
+}
+
+// Reads a vector down each of 16 / size columns, and writes 16 bytes of VBYTES / size rows. This is slower.
+QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride,
+                               ptrdiff_t cols, ptrdiff_t rows) {
+  const int side = 16 / size;
+  vi32 v[16];
+  QK_UNROLL for (int i = 0; i < side; i++) {
+    const char *column = from + QK_MIN(i, cols - 1) * col_stride;
+    v[i] = rows * size < VBYTES ? v_load_short(column, rows * size) : v_load(column);
+  }
+  transpose_squares(size, v);
   QK_UNROLL for (int i = 0; i < side; i++) v_store_apart(to + i * pitch, side * pitch, v[i]);
 }
 
@@ -95,15 +112,20 @@ QK_INLINE void transpose_plane(int size, const loops *restrict l, char *dense, c
   const int side = 16 / size, height = VBYTES / size;
   const ptrdiff_t pitch = l->row_stride < 0 ? -l->row_pitch : l->row_pitch;
   if (l->row_stride < 0) strided += (l->rows - 1) * l->row_stride, dense -= (l->rows - 1) * pitch;
-  if (l->cols >= side && l->rows >= height) {  // the last blocks overlap earlier ones
-    for (ptrdiff_t next_col = 0; next_col < l->cols; next_col += side)
-      for (ptrdiff_t next_row = 0; next_row < l->rows; next_row += height) {
-        const ptrdiff_t col = QK_MIN(next_col, l->cols - side), row = QK_MIN(next_row, l->rows - height);
-        transpose_block(size, dense + row * pitch + col * size, pitch, strided + col * l->col_stride + row * size,
-                        l->col_stride, side, height);
-      }
-    return;
+  // The last blocks overlap earlier ones.
+#define EACH_BLOCK(width, height, function, ...) \
+  if (l->cols >= width && l->rows >= height) { \
+    for (ptrdiff_t next_col = 0; next_col < l->cols; next_col += width) \
+      for (ptrdiff_t next_row = 0; next_row < l->rows; next_row += height) { \
+        const ptrdiff_t col = QK_MIN(next_col, l->cols - width), row = QK_MIN(next_row, l->rows - height); \
+        function(size, dense + row * pitch + col * size, pitch, strided + col * l->col_stride + row * size, \
+                 l->col_stride, ##__VA_ARGS__); \
+      } \
+    return; \
   }
+  if (VBYTES > 16) EACH_BLOCK(height, side, transpose_wide_block)
+  EACH_BLOCK(side, height, transpose_block, side, height)
+#undef EACH_BLOCK
   for (ptrdiff_t col = 0; col < l->cols; col += side)
     for (ptrdiff_t row = 0; row < l->rows; row += height) {
       char block[VBYTES][16];
@@ -137,7 +159,8 @@ static void prepare(qk_box *box, ptrdiff_t elements) {
     box->partner = dim;
   }
   const bool fills_vectors = box->method == BY_TRANSPOSING
-                                 ? box->extent[0] * size >= 16 && box->extent[box->partner] * size >= VBYTES
+                                 ? QK_MIN(box->extent[0], box->extent[box->partner]) * size >= 16 &&
+                                       QK_MAX(box->extent[0], box->extent[box->partner]) * size >= VBYTES
                                  : box->method != BY_ELEMENT && box->extent[0] * size > VBYTES / 2;
   if (!fills_vectors && elements >= 2048 && prepare_picking(box)) box->method = BY_PICKING;
 }
@@ -181,7 +204,7 @@ static void swap_bytes(char *dense, ptrdiff_t bytes, int size) {
   }
 }
 
-static void move(const qk_box *box, const ptrdiff_t *extent, char *dense, char *strided) {
+static void move(const qk_box *box, const ptrdiff_t *extent, char *dense, char *strided, const char *base) {
   walker w;
   w.box = box, w.extent = extent, w.pitch[0] = box->size;
   for (int dim = 0; dim < box->ndim; dim++) w.pitch[dim + 1] = w.pitch[dim] * extent[dim];
@@ -190,7 +213,7 @@ static void move(const qk_box *box, const ptrdiff_t *extent, char *dense, char *
   const bool planes = w.third < box->ndim;
   w.inner = (loops){extent[0],        extent[partner],      planes ? extent[w.third] : 1,
                     box->stride[0],   box->stride[partner], planes ? box->stride[w.third] : 0,
-                    w.pitch[partner], w.pitch[w.third]};
+                    w.pitch[partner], w.pitch[w.third],     base};
   if (box->swapped && box->is_result) swap_bytes(dense, w.pitch[box->ndim], box->size);
   walk(&w, box->ndim - 1, dense, strided);
   if (box->swapped && !box->is_result) swap_bytes(dense, w.pitch[box->ndim], box->size);

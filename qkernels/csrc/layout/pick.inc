@@ -14,7 +14,7 @@ typedef struct {
 _Static_assert(sizeof(picking) <= sizeof((qk_box *)0)->shuffle, "the box holds it");
 
 static bool prepare_picking(qk_box *box) {
-  if (PICK_READS_GAPS && !box->low) return false;
+  if (PICK_READS_GAPS && box->low == box->high) return false;
   picking *p = (picking *)box->shuffle;
   const int size = box->size;
   int dim = 0, count = 1;
@@ -64,8 +64,8 @@ QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense
   vpick picks[MOST_WINDOWS];
   ptrdiff_t window[MOST_WINDOWS];
   for (int i = 0; i < windows; i++) picks[i] = p->picks[i], window[i] = p->window[i];
-  const uintptr_t lowest = (uintptr_t)box->low - window[0],
-                  highest = (uintptr_t)box->high - window[windows - 1] - PICK_BYTES;
+  const uintptr_t lowest = (uintptr_t)l->base + box->low - window[0],
+                  highest = (uintptr_t)l->base + box->high - window[windows - 1] - PICK_BYTES;
 #define INSIDE(from) (!PICK_READS_GAPS || ((uintptr_t)(from) >= lowest && (uintptr_t)(from) <= highest))
 #define PICK(to, from) \
   do { \

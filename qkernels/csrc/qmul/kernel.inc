@@ -60,6 +60,13 @@ QK_INLINE void run_row(variant is, constants *c, const qk_stream *streams, ptrdi
       const vi32 bytes = COMPUTE;
       past_cache ? v_stream(result + col, bytes) : v_store(result + col, bytes);
     }
+  // Two vectors side by side keep more of the CPU busy than one long dependency chain.
+  for (; col + 2 * VBYTES <= cols; col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step) {
+    const vi32 earlier = COMPUTE;
+    col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step;
+    v_store(result + col, COMPUTE);
+    v_store(result + col - VBYTES, earlier);
+  }
   EACH_VECTOR v_store(result + col, COMPUTE);
 #undef COMPUTE
 #undef EACH_VECTOR

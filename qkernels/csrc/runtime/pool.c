@@ -36,7 +36,8 @@ static void forget_workers(void) {
 __attribute__((constructor)) static void register_fork_handler(void) { after_fork(forget_workers); }
 
 static void pause_briefly(unsigned spins) {
-  if (spins % 64 == 0) yield();  // with more threads than cores, the one that we wait for needs this core
+  if (spins % 64 == 0 && spins > 512)
+    yield();  // with more threads than cores, the one that we wait for needs this core
 #if defined(__x86_64__)
   _mm_pause();
 #elif defined(__aarch64__)

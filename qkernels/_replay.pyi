@@ -1,0 +1,6 @@
+from typing import TypeVar
+
+_Function = TypeVar("_Function")
+
+def replayed(function: _Function) -> _Function: ...
+def bytes_held() -> int: ...

@@ -1,0 +1,368 @@
+"""Checking, compiling and planning can cost more than the work, so a call that comes again replays its first plan.
+
+Calls match if their signatures do, and so do the contents of any array that the plan was derived from.
+"""
+
+cimport cython
+cimport numpy as cnp
+from cpython.dict cimport PyDict_Next
+from cpython.object cimport PyObject_Call
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
+from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdlib cimport free, malloc
+from libc.string cimport memcmp, memcpy
+
+from qkernels._arrays cimport bounds, describe, wrap
+from qkernels._c cimport (QK_LINE, QK_MAX_OPERANDS, QK_MAX_RANK, qk_align, qk_array, qk_enter_default_mode,
+                          qk_free_prepared, qk_job, qk_job_size, qk_prepare, qk_prepared, qk_prepared_bytes,
+                          qk_restore_mode, qk_round_up, qk_run_prepared, qk_runtime)
+from qkernels._call cimport ELEMENTS_WORTH_RELEASING_THE_GIL, Call, Observer, observe_next_call
+from qkernels._runtime cimport is_tracing, read_runtime
+from qkernels._signature cimport MOST_ARRAYS, Signature, add_named, add_value, add_word
+
+import functools
+import types
+
+cnp.import_array()
+
+cdef extern from "Python.h":
+    object PyObject_Vectorcall(object, PyObject **, size_t, PyObject *)
+    Py_ssize_t PyVectorcall_NARGS(size_t)
+
+cdef extern from *:
+    """
+    #define EXCHANGE(place, value) __atomic_exchange_n(place, value, __ATOMIC_ACQ_REL)
+    #define ADD(place, value) __atomic_add_fetch(place, value, __ATOMIC_RELAXED)
+
+    /* Cython would first copy the arguments into a tuple and a dict of its own. */
+    static void take_raw_calls(PyObject *instance, void *vectorcall_field, void *call) {
+      PyTypeObject *type = Py_TYPE(instance);
+      type->tp_vectorcall_offset = (char *)vectorcall_field - (char *)instance;
+      type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
+      type->tp_call = (ternaryfunc)call;
+    }
+    """
+    PyObject *EXCHANGE(PyObject **, PyObject *)
+    ptrdiff_t ADD(ptrdiff_t *, ptrdiff_t)
+    void take_raw_calls(object, void *, void *)
+
+cdef enum:
+    SHELF_BITS = 10
+    MOST_ELEMENTS = 1 << 21  # beyond this, planning is a negligible share
+    MOST_COPIED = 32 << 10  # bytes of a plan's own operands and watched arrays
+    MOST_BYTES = 8 << 20  # of all plans
+
+# A thread takes a plan off its shelf while it uses it, so there is no lock, and a fork can lose no more than that.
+cdef struct Shelf:
+    PyObject *plan
+    uint64_t candidate  # the hash of the last call that missed; only a second in a row is worth recording
+
+cdef Shelf[1 << SHELF_BITS] shelves
+cdef ptrdiff_t bytes_in_use = 0
+cdef object OUT = "out"
+
+# What a plan knows of an array among the arguments.
+cdef struct Argument:
+    ptrdiff_t low, high  # its bytes, from its data
+    const char *contents  # a copy, if it is watched: the plan was derived from its values
+
+
+cdef inline char *data_of(const Signature *s, int index) noexcept:
+    return cnp.PyArray_BYTES(<cnp.ndarray>s.arrays[index])
+
+
+cdef int find_argument(const Signature *s, const char *data) noexcept:
+    cdef int index
+    for index in range(s.array_count):
+        if data_of(s, index) == data:
+            return index
+    return -1
+
+
+cdef bint is_watched(const Signature *s, int index, Call call) noexcept:
+    """Unless each mention of the array became an operand that nothing looked into."""
+    cdef int i, mentions = 0
+    for i in range(s.array_count):
+        mentions += i != s.out and data_of(s, i) == data_of(s, index)
+    for i in range(1, call.chain.job.count):
+        mentions -= call.is_unread(i) and call.chain.job.operands[i].data == data_of(s, index)
+    return index != s.out and mentions > 0
+
+
+@cython.final
+@cython.no_gc
+cdef class Plan(Observer):
+    cdef const Signature *signature  # while recording
+    cdef qk_prepared *prepared
+    cdef char *memory
+    cdef ptrdiff_t bytes
+    cdef uint64_t *words
+    cdef int length, operand_count, ndim
+    cdef bint releases_gil
+    cdef ptrdiff_t *dims  # of the result
+    cdef cnp.dtype dtype
+    cdef list named
+    cdef Argument[MOST_ARRAYS] arguments
+    cdef signed char[QK_MAX_OPERANDS] source  # of each operand: an argument, or -1 for a copy of the plan's own
+    cdef char *data[QK_MAX_OPERANDS]
+
+    def __dealloc__(self):
+        ADD(&bytes_in_use, -self.bytes)
+        qk_free_prepared(self.prepared)
+        free(self.memory)
+
+    cdef ptrdiff_t lay_out(self, Call call, char *start) except -1:
+        """Returns the bytes that the copies take. With a `start`, makes them."""
+        cdef const Signature *s = self.signature
+        cdef const qk_job *job = &call.chain.job
+        cdef ptrdiff_t used = 0
+        cdef ptrdiff_t[2 * QK_MAX_RANK] dims
+        cdef qk_array array
+        cdef char *low
+        cdef char *high
+        cdef int i
+        for i in range(s.array_count):
+            describe(<cnp.ndarray>s.arrays[i], "", &array, dims)
+            low, high = bounds(&array)
+            self.arguments[i] = Argument(low - array.data, high - array.data, NULL)
+            if is_watched(s, i, call):
+                if high - low != cnp.PyArray_NBYTES(<cnp.ndarray>s.arrays[i]) or not cnp.PyArray_ISONESEGMENT(
+                        <cnp.ndarray>s.arrays[i]):
+                    return MOST_COPIED + 1
+                self.arguments[i].contents = <char *>memcpy(start + used, low, high - low) if start else NULL
+                used += qk_round_up(high - low, 8)
+        for i in range(1, job.count):
+            self.source[i] = find_argument(s, job.operands[i].data)
+            if self.source[i] < 0:
+                low, high = bounds(&job.operands[i])
+                used = qk_round_up(used, QK_LINE if high - low > 8 else 8)
+                if start:
+                    self.data[i] = <char *>memcpy(start + used, low, high - low) + (job.operands[i].data - low)
+                used += qk_round_up(high - low, 8)
+        return used
+
+    cdef int observe(self, Call call) except -1:
+        cdef const Signature *s = self.signature
+        cdef const qk_job *job = &call.chain.job
+        cdef ptrdiff_t elements = qk_job_size(job)
+        if call.copied_bytes or not job.ndim or not 0 < elements <= MOST_ELEMENTS or job.new_result != (s.out < 0):
+            return 0
+        cdef ptrdiff_t copied = self.lay_out(call, NULL), size = QK_LINE + copied + 8 * s.length + 16 * job.ndim
+        if copied > MOST_COPIED:
+            return 0
+        self.memory = <char *>malloc(size)
+        if not self.memory:
+            return 0
+        self.lay_out(call, qk_align(self.memory))
+        self.words = <uint64_t *>memcpy(qk_align(self.memory) + copied, s.words, 8 * s.length)
+        self.dims = <ptrdiff_t *>memcpy(self.words + s.length, job.operands[0].shape, 2 * job.ndim * sizeof(ptrdiff_t))
+        self.length, self.operand_count, self.ndim = s.length, job.count, job.ndim
+        self.releases_gil = elements >= ELEMENTS_WORTH_RELEASING_THE_GIL
+        self.dtype = (<cnp.ndarray>call.result).descr
+        self.named = [<object>s.named[i] for i in range(s.named_count)]  # so that their addresses are not reused
+        self.prepared = qk_prepare(&call.runtime, job)
+        self.bytes = Plan.__basicsize__ + size + qk_prepared_bytes(self.prepared) if self.prepared else 0
+        ADD(&bytes_in_use, self.bytes)
+        return 0
+
+    cdef inline bint has_signature(self, const Signature *s) noexcept:
+        return self.length == s.length and not memcmp(self.words, s.words, 8 * s.length)
+
+    cdef inline uint64_t other_contents(self, const Signature *s) noexcept:
+        """0 if the watched arrays are as they were, and else a hash that tells such calls apart."""
+        cdef const Argument *argument
+        cdef uint64_t mixed = 0, start
+        cdef bint differs = False
+        cdef int i
+        for i in range(s.array_count):
+            argument = &self.arguments[i]
+            if argument.contents:
+                differs = differs or memcmp(argument.contents, data_of(s, i), argument.high)
+        for i in range(s.array_count if differs else 0):
+            if self.arguments[i].contents:
+                start = 0
+                memcpy(&start, data_of(s, i), min(self.arguments[i].high, 8))
+                mixed = 31 * mixed + start + <uintptr_t>data_of(s, i)
+        return mixed | differs
+
+    cdef inline bint overlaps_out(self, const Signature *s) noexcept:
+        cdef char *out = data_of(s, s.out)
+        cdef char *data
+        cdef int i
+        for i in range(s.array_count):
+            data = data_of(s, i)
+            if (data != out and data + self.arguments[i].low < out + self.arguments[s.out].high
+                    and out + self.arguments[s.out].low < data + self.arguments[i].high):
+                return True
+        return False
+
+    cdef inline object replay(self, const Signature *s):
+        cdef cnp.ndarray result = (<cnp.ndarray>s.arrays[s.out] if s.out >= 0
+                                   else wrap(self.dtype, self.ndim, self.dims, self.dims + self.ndim, NULL))
+        cdef int i
+        self.data[0] = cnp.PyArray_BYTES(result)
+        for i in range(1, self.operand_count):
+            if self.source[i] >= 0:
+                self.data[i] = data_of(s, self.source[i])
+        cdef uint64_t callers_mode = qk_enter_default_mode()
+        if self.releases_gil:
+            with nogil:
+                qk_run_prepared(self.prepared, self.data)
+        else:
+            qk_run_prepared(self.prepared, self.data)
+        qk_restore_mode(callers_mode)
+        return result
+
+
+# The arguments as CPython passes them: with `names`, or as a tuple and a dict.
+cdef struct RawCall:
+    PyObject **values
+    Py_ssize_t positional
+    PyObject *names
+    PyObject *arguments
+    PyObject *keywords
+
+
+cdef inline int add_keyword(Signature *s, PyObject *name, PyObject *value) except -1:
+    if name == <PyObject *>OUT and cnp.PyArray_CheckExact(<object>value):
+        s.out = s.array_count
+    return add_value(s, name) and add_value(s, value)
+
+
+cdef inline int read_signature(Signature *s, function, const RawCall *raw) except -1:
+    cdef qk_runtime runtime
+    cdef Py_ssize_t i
+    cdef PyObject *name
+    cdef PyObject *value
+    read_runtime(&runtime)
+    s.hash = s.length = s.array_count = s.named_count = 0
+    s.out = -1
+    add_named(s, <PyObject *>function, 0)
+    add_word(s, <uintptr_t>runtime.backend)
+    add_word(s, raw.positional << 16 | runtime.threads)
+    for i in range(raw.positional):
+        if not add_value(s, raw.values[i]):
+            return False
+    for i in range(PyTuple_GET_SIZE(<object>raw.names) if raw.names else 0):
+        if not add_keyword(s, PyTuple_GET_ITEM(<object>raw.names, i), raw.values[raw.positional + i]):
+            return False
+    i = 0
+    while raw.keywords and PyDict_Next(<object>raw.keywords, &i, &name, &value):
+        if not add_keyword(s, name, value):
+            return False
+    return True
+
+
+cdef object call_afresh(function, const RawCall *raw, Plan observer):
+    cdef PyObject *outer = observe_next_call(<PyObject *>observer if observer is not None else NULL)
+    try:
+        if raw.arguments:
+            return PyObject_Call(function, <object>raw.arguments, <object>raw.keywords if raw.keywords else {})
+        return PyObject_Vectorcall(function, raw.values, raw.positional, raw.names)
+    finally:
+        observe_next_call(outer)
+
+
+cdef inline void put_back(Shelf *shelf, PyObject *plan) noexcept:
+    Py_XDECREF(EXCHANGE(&shelf.plan, plan))
+
+
+cdef object record(function, const RawCall *raw, const Signature *s, Shelf *shelf):
+    put_back(shelf, NULL)
+    cdef Plan plan = Plan.__new__(Plan)
+    plan.signature = s
+    result = call_afresh(function, raw, plan)
+    if not 0 < plan.bytes <= MOST_BYTES // 32:
+        return result
+    cdef int i
+    for i in range(1 << SHELF_BITS):  # hashing has shuffled the plans, so these are random ones
+        if ADD(&bytes_in_use, 0) <= MOST_BYTES:
+            break
+        put_back(&shelves[(shelf - shelves + i) % (1 << SHELF_BITS)], NULL)
+    Py_INCREF(plan)
+    put_back(shelf, <PyObject *>plan)
+    return result
+
+
+cdef inline object replay_or_record(function, const RawCall *raw, const Signature *s):
+    cdef uint64_t hash = s.hash, other = 0
+    cdef Shelf *shelf
+    cdef PyObject *plan
+    for _ in range(2):  # the second time for layers that differ only in their arrays of scales
+        hash += other
+        shelf = &shelves[hash * 0x9e3779b97f4a7c15ULL >> (64 - SHELF_BITS)]
+        plan, other = EXCHANGE(&shelf.plan, NULL), 0
+        try:
+            if plan and (<Plan>plan).has_signature(s):
+                shelf.candidate, other = 0, (<Plan>plan).other_contents(s)
+                if not other and (s.out < 0 or not (<Plan>plan).overlaps_out(s)):
+                    return (<Plan>plan).replay(s)
+        finally:
+            if plan:
+                put_back(shelf, plan)
+        if not other:
+            break
+    if shelf.candidate == hash:
+        return record(function, raw, s, shelf)
+    shelf.candidate = hash
+    return call_afresh(function, raw, None)
+
+
+cdef object dispatch(function, const RawCall *raw):
+    cdef Signature s
+    cdef int i
+    s.list_count = 0
+    try:
+        if not is_tracing() and read_signature(&s, function, raw):
+            return replay_or_record(function, raw, &s)
+        return call_afresh(function, raw, None)
+    finally:
+        for i in range(s.list_count):
+            Py_XDECREF(s.lists[i])
+
+
+cdef object call_with_names(replayed self, PyObject **values, size_t count, PyObject *names):
+    cdef RawCall raw = RawCall(values, PyVectorcall_NARGS(count), names, NULL, NULL)
+    return dispatch(self.function, &raw)
+
+
+cdef extern from "Python.h":
+    PyObject **PySequence_Fast_ITEMS(object)
+
+
+cdef object call_with_dict(replayed self, arguments, PyObject *keywords):
+    cdef RawCall raw = RawCall(PySequence_Fast_ITEMS(arguments), PyTuple_GET_SIZE(arguments), NULL,
+                               <PyObject *>arguments, keywords)
+    return dispatch(self.function, &raw)
+
+
+@cython.final
+cdef class replayed:
+    """Decorates a function that ends in `Call.run` and returns what that returns."""
+    cdef void *vectorcall
+    cdef object function
+    cdef dict __dict__
+    cdef object __weakref__
+
+    def __cinit__(self, function):
+        self.function, self.vectorcall = function, <void *>call_with_names
+        take_raw_calls(self, &self.vectorcall, <void *>call_with_dict)
+        functools.update_wrapper(self, function)
+
+    def __call__(self, *arguments, **keywords):
+        return call_with_dict(self, arguments, <PyObject *>keywords)
+
+    def __get__(self, instance, owner):
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self):
+        return self.__qualname__
+
+    def __repr__(self):
+        return repr(self.function)
+
+
+def bytes_held():
+    return ADD(&bytes_in_use, 0)
