@@ -128,12 +128,12 @@ cdef extern from "qkernels/runtime.h" nogil:
 
 cdef extern from "qkernels/matmul.h" nogil:
     enum:
-        QK_PANEL, QK_OCTET, QK_SHORT_K
+        QK_PANEL, QK_OCTET, QK_SHORT_K, QK_SUMMABLE_K
     ctypedef struct qk_weight_part:
         const char *data
         ptrdiff_t panel_stride, group_stride, batch_stride
     ctypedef struct qk_weights:
-        qk_weight_part codes, scale, zero_point, offset
+        qk_weight_part codes, scale, zero_point, offset, column_sums
         ptrdiff_t k, n, group_size
         int bits, zero_bias
         bint half_scales, near_zeros

@@ -5,10 +5,10 @@ from libc.stddef cimport ptrdiff_t
 
 from qkernels cimport _parameters as parameters
 from qkernels._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
-from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_S32, QK_S8, QK_SHORT_K, QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul,
-                          QK_U8, qk_array, qk_chain_apply, qk_chain_array, qk_chain_finish, qk_chain_is_float,
-                          qk_chain_keep, qk_chain_load, qk_is_float, qk_job, qk_job_size, qk_matmul, qk_matmul_report,
-                          qk_run_matmul, qk_size, qk_type)
+from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_PANEL, QK_S32, QK_S8, QK_SHORT_K, QK_STEP_add, QK_STEP_add_to_float,
+                          QK_STEP_mul, QK_SUMMABLE_K, QK_U8, qk_array, qk_chain_apply, qk_chain_array, qk_chain_finish,
+                          qk_chain_is_float, qk_chain_keep, qk_chain_load, qk_is_float, qk_job, qk_job_size, qk_matmul,
+                          qk_matmul_report, qk_round_up, qk_run_matmul, qk_size, qk_type, qk_weight_part)
 from qkernels._call cimport Call, Frame, begin, is_single
 from qkernels._chain cimport add_post_ops, store
 from qkernels._panels cimport Panels
@@ -40,6 +40,16 @@ cdef Panels pack_plain_array(Call call, w, qk_matmul *m):
     m.has_columns = codes.ndim > 1
     call.note("w is a plain array, so it was packed; pack_weights does that once", codes.size)
     return pack_weights(codes if m.has_columns else codes[:, None])._panels
+
+
+cdef int set_column_sums(qk_matmul *m, Panels w) except -1:
+    if not w.column_sums:  # threads that race here append equal arrays, and all use the first
+        sums = np.zeros((*w.batch_shape, qk_round_up(m.weights.n, QK_PANEL)), np.int32)
+        composite(matmul)(np.ones(m.weights.k, np.int8), w.without_scales(), out=sums[..., :m.weights.n])
+        w.column_sums.append(sums)
+    cdef cnp.ndarray first = w.column_sums[0]
+    m.weights.column_sums = qk_weight_part(first.data, 4 * QK_PANEL, 0, 4 * first.shape[first.ndim - 1])
+    return 0
 
 
 cdef int describe_leading(Call call, cnp.ndarray array, str name, qk_array *to) except -1:
@@ -194,7 +204,8 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     cdef qk_type element = element_type(activations.descr, "x")
     if not qk_is_float(element) and element not in (QK_S8, QK_U8):
         raise TypeError(f"x has dtype {activations.dtype}; it must be a float type, int8 or uint8")
-    cdef Panels panels = w._panels if isinstance(w, PackedWeights) else pack_plain_array(call, w, &m)
+    cdef Panels panels = (w._panels if isinstance(w, PackedWeights) else w if type(w) is Panels
+                          else pack_plain_array(call, w, &m))
     m.weights, m.exact = panels.weights, panels.has_single_sum and not qk_is_float(element)
     set_shape(call, &m, panels, activations)
     if call.tracing:
@@ -206,6 +217,8 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     call.chain.job.operands[PRODUCT].type = QK_F32  # unless it turns out to be an exact sum
     m.long_bias, m.long_bias_stride = qk_array(<char *>&NO_BIAS, NULL, NULL, 0, QK_S32, False, False), 0
     set_x_zero_point(call, &m, x_zero_point, element)
+    if m.exact and m.weights.k <= QK_SUMMABLE_K and (m.has_x_zero_point or element == QK_U8):
+        set_column_sums(&m, panels)
     load_product(call, &m, panels, bias, x_scale)
     add_post_ops(call, post_ops)
     call.widened = True

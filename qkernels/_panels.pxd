@@ -5,8 +5,11 @@ from qkernels._c cimport qk_weights
 
 cdef class Panels:
     cdef qk_weights weights
+    cdef list column_sums  # empty until a call needs them
     cdef tuple batch_shape
     cdef tuple parts  # keeps the memory that `weights` points into
     cdef object column_scales  # (..., 1, N), or None unless there are ungrouped scales
     cdef object order  # of k, or None
     cdef bint has_single_sum
+
+    cdef Panels without_scales(self)

@@ -41,5 +41,10 @@ cdef class Panels:
         if offset is not None:
             w.offset = locate(offset.view("u1"), full, QK_PANEL * 4)
         self.parts = (codes, scale, zero_point, offset)
-        self.column_scales, self.order = column_scales, order
+        self.column_scales, self.order, self.column_sums = column_scales, order, []
         self.has_single_sum = offset is None and not w.scale.group_stride
+
+    cdef Panels without_scales(self):
+        cdef qk_weights *w = &self.weights
+        return Panels((*self.batch_shape, w.k, w.n), w.bits, w.group_size, *self.parts, w.zero_bias, w.near_zeros, None,
+                      None)

@@ -20,6 +20,7 @@ typedef struct {
 
 typedef struct {
   qk_weight_part codes, scale, zero_point, offset;  // zero points are uint8; offsets float32
+  qk_weight_part column_sums;  // int32, of the codes less their zero points; NULL unless they are needed and fit
   ptrdiff_t k, n, group_size;
   int bits;
   int zero_bias;     // is added to each stored zero point
@@ -83,9 +84,11 @@ typedef enum { QK_FROM_BYTES, QK_FROM_NIBBLES, QK_FROM_EXPANDED } qk_source;
 typedef struct qk_engine {
   const char *name;
   int k_per_lane;
-  int longest_segment;  // in k, before a sum could overflow
-  int code_offset;      // what the engine subtracts from 8-bit codes
-  int best_rows;        // of a tile, when there are many
+  int longest_segment;       // in k, before a sum could overflow
+  int code_offset;           // what the engine subtracts from 8-bit codes
+  bool needs_near_zeros;     // to multiply 4-bit codes without expanding them first
+  int best_rows;             // of a tile, when there are many
+  int most_unexpanded_rows;  // for more, unpacking once pays for storing the weights and loading them again
   float products_per_nanosecond;
   void (*lower)(const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *to);
   qk_tile_kernel *expand;      // NULL if unpacking costs too little to share

@@ -11,8 +11,8 @@ typedef struct {
   ptrdiff_t step;  // bytes from one element to the next
   ptrdiff_t row_stride;
   bool splat;       // one element stands for the row; `step` is 0
-  bool far;         // the job is too large for the near caches: prefetch an input
-  bool past_cache;  // and even for the last: store the result around them
+  bool far;         // the job is too large for the caches: prefetch an input
+  bool past_cache;  // and store the result around them
   bool rewritable;  // of the result: no input is in its place, so an element may be computed twice
 } qk_stream;
 

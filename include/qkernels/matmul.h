@@ -5,8 +5,8 @@
 
 typedef enum { QK_COMPUTE_F32, QK_COMPUTE_INT16, QK_COMPUTE_BF16, QK_COMPUTE_INT8 } qk_compute;
 
-// Up to this K, an exact sum fits int32.
-enum { QK_SHORT_K = 32768 };
+// Up to these K, an exact sum and a column's sum fit int32.
+enum { QK_SHORT_K = 32768, QK_SUMMABLE_K = 1 << 23 };
 
 // The arrays broadcast against the product's leading axes, all but N, and so leave out their own last axis.
 typedef struct {

@@ -81,8 +81,8 @@ static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdi
 }
 
 QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
-  for (int line = 0; line < block * size && !c.in_register; line += QK_LINE)
-    __builtin_prefetch(c.at + col * c.step + c.ahead + line);
+  if (!c.ahead) return;
+  for (int line = 0; line < block * size; line += QK_LINE) __builtin_prefetch(c.at + col * size + c.ahead + line);
 }
 
 #define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)

@@ -6,11 +6,11 @@ enum {
   WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
-  TRANSPOSED_BYTES = 256,   // of each row of a transposed operand, per tile
-  TRANSPOSED_COLS = 640,    // per tile, at most
-  UNSTAGED_TILE = 4 << 10,  // elements
-  NEAR_BYTES = 4 << 20,     // up to this, the CPU prefetches well enough by itself
-  CACHE_BYTES = 24 << 20,   // a job that moves more pushes its own result out of a last-level cache
+  TRANSPOSED_BYTES = 256,        // of each row of a transposed operand, per tile
+  TRANSPOSED_COLS = 640,         // per tile, at most
+  UNSTAGED_TILE = 4 << 10,       // elements
+  SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
+  CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
 };
 
 static const float STAGING_NANOSECONDS = 0.012f;  // per byte
@@ -41,11 +41,11 @@ static bool only_repeats(const qk_plan *plan) {
   return bytes <= LONGEST_PATTERN * 4;
 }
 
-// Beyond what any cache holds, the figure does not matter.
+// Capped, so that a sum cannot overflow.
 static ptrdiff_t bytes_of(const qk_plan *plan, int operand) {
   ptrdiff_t bytes = size(plan, operand);
   for (int dim = 0; dim < plan->nest->ndim; dim++) bytes *= stride(plan, dim, operand) ? plan->nest->extent[dim] : 1;
-  return QK_MIN(bytes, CACHE_BYTES + 1);
+  return QK_MIN(bytes, (ptrdiff_t)1 << 40);
 }
 
 static ptrdiff_t bytes_moved(const qk_plan *plan) {
@@ -144,10 +144,11 @@ static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
   plan->in_place = is_in_place(plan->nest);
   // So large a result comes from the OS, which leaves its pages in the cache when it clears them.
   const bool cached_result = plan->in_place || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
-  plan->past_cache = dense_result && plan->kernel == job->kernel && plan->span >= SHORTEST_RUN && moved > CACHE_BYTES &&
-                     !cached_result;
-  // Prefetching slows a job that mostly waits for the lines of its result.
-  plan->far = moved > CACHE_BYTES || (moved > NEAR_BYTES && (job->reduces || moved >= 2 * bytes_of(plan, 0)));
+  plan->past_cache = dense_result && plan->kernel == job->kernel && moved > CACHE_BYTES && !cached_result &&
+                     plan->span * size(plan, 0) >= SHORTEST_STREAMED;
+  // Prefetching only gets in the way within the caches, and in a job that mostly waits for the lines of its result.
+  plan->far =
+      moved > CACHE_BYTES && (plan->past_cache || cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
   plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
   plan->aligned = plan->past_cache ? 0 : widest_array(plan);
   plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
@@ -262,6 +263,7 @@ ptrdiff_t qk_describe_box(qk_box *box, const qk_plan *plan, int operand) {
   box->size = size(plan, operand);
   box->swapped = plan->job->operands[operand].swapped;
   box->is_result = operand == 0 && !plan->job->reduces;
+  box->far = plan->far;
   find_gapless_range(box, plan, operand);
   int last = -1;
   ptrdiff_t extent = 1;

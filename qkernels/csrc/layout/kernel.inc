@@ -17,6 +17,7 @@ typedef struct {
   ptrdiff_t col_stride, row_stride, plane_stride;
   ptrdiff_t row_pitch, plane_pitch;
   const char *base;
+  bool far;
 } loops;
 
 #define WITH_SIZE(size, function, ...) \
@@ -108,6 +109,13 @@ QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *
   QK_UNROLL for (int i = 0; i < side; i++) v_store_apart(to + i * pitch, side * pitch, v[i]);
 }
 
+// No hardware prefetcher follows so many short pieces.
+QK_INLINE void prefetch_columns(const char *column, int count, ptrdiff_t stride, ptrdiff_t bytes) {
+  for (int i = 0; i < count; i++, column += stride)
+    for (ptrdiff_t line = 0; line < bytes + QK_LINE; line += QK_LINE)
+      __builtin_prefetch(column + QK_MIN(line, bytes - 1), 0, 2);
+}
+
 QK_INLINE void transpose_plane(int size, const loops *restrict l, char *dense, const char *strided) {
   const int side = 16 / size, height = VBYTES / size;
   const ptrdiff_t pitch = l->row_stride < 0 ? -l->row_pitch : l->row_pitch;
@@ -115,12 +123,14 @@ QK_INLINE void transpose_plane(int size, const loops *restrict l, char *dense, c
   // The last blocks overlap earlier ones.
 #define EACH_BLOCK(width, height, function, ...) \
   if (l->cols >= width && l->rows >= height) { \
-    for (ptrdiff_t next_col = 0; next_col < l->cols; next_col += width) \
+    for (ptrdiff_t next_col = 0; next_col < l->cols; next_col += width) { \
+      if (l->far) prefetch_columns(strided + (next_col + 32) * l->col_stride, width, l->col_stride, l->rows * size); \
       for (ptrdiff_t next_row = 0; next_row < l->rows; next_row += height) { \
         const ptrdiff_t col = QK_MIN(next_col, l->cols - width), row = QK_MIN(next_row, l->rows - height); \
         function(size, dense + row * pitch + col * size, pitch, strided + col * l->col_stride + row * size, \
                  l->col_stride, ##__VA_ARGS__); \
       } \
+    } \
     return; \
   }
   if (VBYTES > 16) EACH_BLOCK(height, side, transpose_wide_block)
@@ -213,7 +223,8 @@ static void move(const qk_box *box, const ptrdiff_t *extent, char *dense, char *
   const bool planes = w.third < box->ndim;
   w.inner = (loops){extent[0],        extent[partner],      planes ? extent[w.third] : 1,
                     box->stride[0],   box->stride[partner], planes ? box->stride[w.third] : 0,
-                    w.pitch[partner], w.pitch[w.third],     base};
+                    w.pitch[partner], w.pitch[w.third],     base,
+                    box->far};
   if (box->swapped && box->is_result) swap_bytes(dense, w.pitch[box->ndim], box->size);
   walk(&w, box->ndim - 1, dense, strided);
   if (box->swapped && !box->is_result) swap_bytes(dense, w.pitch[box->ndim], box->size);

@@ -1,4 +1,5 @@
 #include "qkernels/simd/avx512.h"
+#include "nibbles.inc"
 #include "x86.inc"
 #include "tile.inc"
 

@@ -6,7 +6,7 @@
 #include "schedule.h"
 
 enum { PRODUCT = 1 };  // its slot in the chain
-enum { BLOCK_PANELS = 4, SINGLE_ROW_BLOCK_PANELS = 8 };
+enum { BLOCK_PANELS = 4 };
 
 typedef struct {
   _Alignas(QK_LINE) ptrdiff_t lowered;  // which block the records hold, counting from 1
@@ -69,16 +69,14 @@ static void lower_rows(const task *t) {
   const qk_schedule *s = t->schedule;
   const qk_weights *w = &t->weights;
   qk_lowering how = {t->matmul->x.type, 0, w->zero_point.data ? -1 : -w->zero_bias, w->offset.data};
-  const ptrdiff_t rows = t->rows + s->has_row_of_ones;
-  static const char zeros[4 * QK_CHUNK_LANES];
-  for (ptrdiff_t row = -s->has_row_of_ones; row < t->rows; row++) {
-    const char *x = row < 0 ? zeros : row_of(t, &t->matmul->x, row);
-    const int32_t zero_point = row < 0 ? 0 : x_zero_point(t, row);
-    how.subtracted = row < 0 ? -1 : !s->has_row_of_ones ? zero_point : how.type == QK_U8 ? 128 : 0;
+  for (ptrdiff_t row = 0; row < t->rows; row++) {
+    const char *x = row_of(t, &t->matmul->x, row);
+    const int32_t zero_point = x_zero_point(t, row);
+    how.subtracted = !s->uses_column_sums ? zero_point : how.type == QK_U8 ? 128 : 0;
     for (ptrdiff_t c = 0; c < s->chunk_count; c++) {
-      qk_record *record = t->space->records + c * rows + s->has_row_of_ones + row;
-      s->engine->lower(&how, &s->chunks[c], x + (row < 0 ? 0 : s->chunks[c].start * qk_size(how.type)), record);
-      if (s->has_row_of_ones) record->segment[0].zero_point = row < 0 ? 0 : zero_point - how.subtracted;
+      qk_record *record = t->space->records + c * t->rows + row;
+      s->engine->lower(&how, &s->chunks[c], x + s->chunks[c].start * qk_size(how.type), record);
+      if (s->uses_column_sums) record->segment[0].zero_point = zero_point - how.subtracted;
     }
   }
 }
@@ -87,6 +85,7 @@ static void lower_rows(const task *t) {
 typedef struct {
   qk_tile_kernel *const *by_width;
   ptrdiff_t rows, count;
+  int widest;
 } band;
 
 // Many rows go in the best tiles, and few in as even ones as possible. Returns the number of bands.
@@ -105,6 +104,7 @@ static int cut_into_bands(const qk_schedule *s, ptrdiff_t rows, band *bands) {
       b->rows = qk_ceil_div(rows, tiles), b->count = rows % tiles ? rows % tiles : tiles;
     b->by_width = engine->tiles[expands && engine->tiles[QK_FROM_EXPANDED][b->rows - 1][0] ? QK_FROM_EXPANDED : packed]
                                [b->rows - 1];
+    b->widest = s->has_short_segments && b->rows > 4 ? 1 : 3;
     rows -= b->rows * b->count;
   }
   return count;
@@ -113,7 +113,7 @@ static int cut_into_bands(const qk_schedule *s, ptrdiff_t rows, band *bands) {
 // Covers the block's panels with the widest kernels that there are, and moves on to the next band's rows.
 static void run_band(const band *b, qk_tile *tile, const qk_tile *block, char *totals) {
   tile->row_tiles = b->count;
-  for (ptrdiff_t done = 0, log = 3; done < block->panels; log--) {
+  for (ptrdiff_t done = 0, log = b->widest; done < block->panels; log--) {
     if (!b->by_width[log] || !(tile->panels = (block->panels - done) >> log << log)) continue;
     tile->panel = block->panel + done;
     tile->expanded = block->expanded + done;
@@ -125,17 +125,22 @@ static void run_band(const band *b, qk_tile *tile, const qk_tile *block, char *t
   tile->x += b->rows * b->count;
 }
 
+static ptrdiff_t block_panels(const qk_schedule *s, ptrdiff_t rows) {
+  // One row needs more sums in flight, unless it multiplies bytes, which wait for memory instead.
+  if (!qk_expands(s, rows)) return rows == 1 && s->engine->k_per_lane < 4 ? 2 * BLOCK_PANELS : BLOCK_PANELS;
+  // Floats need few enough sums in flight for a block that fits the first-level cache.
+  return s->engine->k_per_lane == 1 && rows > 4 ? BLOCK_PANELS / 2 : BLOCK_PANELS;
+}
+
+static bool is_long(const qk_matmul *m) { return m->exact && m->weights.k > QK_SHORT_K; }
+
 // Sets the totals to the product over some of the chunks.
 static void multiply(const task *t, ptrdiff_t first_chunk, ptrdiff_t end_chunk) {
   const qk_schedule *s = t->schedule;
-  const ptrdiff_t rows = t->rows + s->has_row_of_ones, panels = qk_ceil_div(t->columns, QK_PANEL);
-  const ptrdiff_t width = rows == 1 && !s->dequantizes ? SINGLE_ROW_BLOCK_PANELS : BLOCK_PANELS;
+  const ptrdiff_t rows = t->rows, panels = qk_ceil_div(t->columns, QK_PANEL);
+  const ptrdiff_t width = block_panels(s, rows);
   band bands[3];
-  band ones;
-  // The row of ones comes first. It shares a tile with the others if its totals lie just before theirs.
-  const bool ones_apart = s->has_row_of_ones && t->totals != t->space->totals;
-  const int band_count = cut_into_bands(s, rows - ones_apart, bands);
-  if (ones_apart) cut_into_bands(s, 1, &ones);
+  const int band_count = cut_into_bands(s, rows, bands);
   qk_tile block = {.weights = &t->weights,
                    .expanded = t->space->expanded,
                    .totals_stride = t->totals_stride,
@@ -145,24 +150,20 @@ static void multiply(const task *t, ptrdiff_t first_chunk, ptrdiff_t end_chunk) 
   for (ptrdiff_t done = 0; done < panels; done += width) {
     block.panel = t->first_column / QK_PANEL + done;
     block.panels = QK_MIN(width, panels - done);
-    char *column_sums = t->space->totals - t->run->totals_stride + done * QK_LINE;
     for (ptrdiff_t c = first_chunk; c < end_chunk; c++) {
       tile.chunk = block.chunk = &s->chunks[c];
       tile.x = block.x = t->space->records + c * rows;
       tile.starts = c == first_chunk;
       if (qk_expands(s, rows)) (s->dequantizes ? s->engine->dequantize : s->engine->expand)(&block);
-      block.column_sums = s->has_row_of_ones && c == end_chunk - 1 ? column_sums : NULL;
-      if (ones_apart) run_band(&ones, &tile, &block, column_sums);
+      const bool subtracts = s->uses_column_sums && c == end_chunk - 1 && !is_long(t->matmul);
+      block.column_sums = subtracts ? t->weights.column_sums.data + block.panel * QK_LINE : NULL;
       for (int b = 0; b < band_count; b++)
-        run_band(&bands[b], &tile, &block,
-                 t->totals + (tile.x - block.x - s->has_row_of_ones) * t->totals_stride + done * QK_LINE);
+        run_band(&bands[b], &tile, &block, t->totals + (tile.x - block.x) * t->totals_stride + done * QK_LINE);
     }
   }
   for (ptrdiff_t row = 0; !s->chunk_count && row < t->rows; row++)
     memset(t->totals + row * t->totals_stride, 0, 4 * t->columns);
 }
-
-static bool is_long(const qk_matmul *m) { return m->exact && m->weights.k > QK_SHORT_K; }
 
 static void multiply_in_64_bits(const task *t) {
   const qk_matmul *m = t->matmul;
@@ -178,8 +179,10 @@ static void multiply_in_64_bits(const task *t) {
     const char *bias = row_of(t, &m->long_bias, row) + t->first_column * m->long_bias_stride;
     qk_constant *totals = (qk_constant *)(t->totals + row * t->totals_stride);
     for (ptrdiff_t column = 0; column < t->columns; column++) {
-      const int64_t sum =
-          t->space->long_totals[row * t->columns + column] + int32_at(bias + column * m->long_bias_stride);
+      int64_t sum = t->space->long_totals[row * t->columns + column] + int32_at(bias + column * m->long_bias_stride);
+      if (t->schedule->uses_column_sums)
+        sum -= (int64_t)t->space->records[row].segment[0].zero_point *
+               int32_at(t->weights.column_sums.data + 4 * (t->first_column + column));
       if (m->chain->operands[PRODUCT].type == QK_F32)
         totals[column].real = (float)sum;
       else
@@ -215,9 +218,7 @@ static bool sum_in_result(task *t) {
   const qk_matmul *m = t->matmul;
   const qk_array *result = &m->chain->operands[0];
   if (!m->only_copies || t->columns % QK_PANEL || qk_stride(result, 0) != 4 || result->swapped) return false;
-  if ((t->schedule->has_row_of_ones && t->rows < 4 * QK_TILE_ROWS) || is_long(m) ||
-      t->first_row % t->run->even_rows + t->rows > t->run->even_rows)
-    return false;
+  if (is_long(m) || t->first_row % t->run->even_rows + t->rows > t->run->even_rows) return false;
   t->totals = result->data + row_offset(t, result, 0, 1) + 4 * t->first_column;
   t->totals_stride = qk_stride(result, t->run->row_axis + 1);
   return true;
@@ -227,8 +228,8 @@ static void choose_batch(task *t) {
   qk_weights *w = &t->weights;
   *w = t->matmul->weights;
   const ptrdiff_t index = row_offset(t, &t->matmul->weight_batch, 0, 0);
-  qk_weight_part *parts[] = {&w->codes, &w->scale, &w->zero_point, &w->offset};
-  for (int i = 0; i < 4; i++)
+  qk_weight_part *parts[] = {&w->codes, &w->scale, &w->zero_point, &w->offset, &w->column_sums};
+  for (int i = 0; i < 5; i++)
     if (parts[i]->data) parts[i]->data += index * parts[i]->batch_stride;
   if (w->bits == 8) w->zero_bias -= t->schedule->engine->code_offset;
 }
@@ -274,10 +275,9 @@ static void find_even_rows(run *r, const qk_matmul *m) {
 // Returns the allocation to free, or NULL if there is no memory.
 static void *allocate_workspaces(run *r) {
   const qk_schedule *s = &r->schedule;
-  const ptrdiff_t rows = s->block_rows + s->has_row_of_ones;
+  const ptrdiff_t rows = s->block_rows;
   r->totals_stride = 4 * s->strip_columns + QK_LINE;  // not a power of two, so that rows spread over the cache
-  const ptrdiff_t records = s->chunk_count * rows * (ptrdiff_t)sizeof(qk_record),
-                  totals = (s->block_rows + 1) * r->totals_stride;
+  const ptrdiff_t records = s->chunk_count * rows * (ptrdiff_t)sizeof(qk_record), totals = rows * r->totals_stride;
   const ptrdiff_t expanded = qk_expands(s, rows) ? BLOCK_PANELS * sizeof(qk_expanded_panel) : 0;
   const ptrdiff_t nest = qk_round_up(qk_nest_bytes(s->matmul->chain), QK_LINE);
   const ptrdiff_t each = nest + records + expanded + totals * (is_long(s->matmul) ? 3 : 1);
@@ -291,7 +291,7 @@ static void *allocate_workspaces(run *r) {
     qk_nest_place(&space->nest, s->matmul->chain, at);
     space->records = (qk_record *)(at += nest);
     space->expanded = (qk_expanded_panel *)(at += records);
-    space->totals = (at += expanded) + r->totals_stride;  // after the row of ones
+    space->totals = at += expanded;
     space->long_totals = (int64_t *)(at + totals);
   }
   return memory;

@@ -45,6 +45,11 @@ QK_INLINE void quantize_segments(const qk_chunk *chunk, const int32_t *from, int
   }
 }
 
+QK_INLINE void set_sum(const qk_lowering *how, qk_record *record, int s, int32_t total) {
+  record->segment[s].sum = (float)total * record->segment[s].scale;
+  record->segment[s].correction = total * how->correction_factor;
+}
+
 QK_INLINE void sum_segments(const qk_lowering *how, const qk_chunk *chunk, const int32_t *from, qk_record *record,
                             bool floats) {
   for (int s = 0; s < chunk->count; from += chunk->segments[s++].octets * QK_OCTET) {
@@ -57,9 +62,7 @@ QK_INLINE void sum_segments(const qk_lowering *how, const qk_chunk *chunk, const
     if (floats) {
       record->segment[s].sum = v_sum_f((vf32)sum);
     } else {
-      const int32_t total = v_sum(sum);
-      record->segment[s].sum = (float)total * record->segment[s].scale;
-      record->segment[s].correction = total * how->correction_factor;
+      set_sum(how, record, s, v_sum(sum));
     }
   }
 }
@@ -70,7 +73,28 @@ QK_INLINE vi32 order_pairs(vi32 words) {
   return (vi32)(v ^ differing ^ differing << 16);
 }
 
+// Bytes stay bytes. Each segment's sum is taken over pairs of them, in 16-bit lanes.
+QK_INLINE void lower_bytes(const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *record) {
+  char *to = (char *)record->lanes;
+  for (int i = 0; i < chunk->length; i += VBYTES) {
+    const vi32 bytes = chunk->length - i < VBYTES ? v_load_short(from + i, chunk->length - i) : v_load(from + i);
+    v_store(to + i, (vi32)((vu8)bytes - (uint8_t)how->subtracted));
+  }
+  for (int i = chunk->length; i % QK_OCTET; i++) to[i] = 0;
+  for (int s = 0; s < chunk->count; to += chunk->segments[s++].octets * QK_OCTET) {
+    const int length = chunk->segments[s].octets * QK_OCTET;
+    vi16 pairs = {0};
+    for (int i = 0; i < length; i += VBYTES) {
+      const vi32 bytes = length - i < VBYTES ? v_load_short(to + i, length - i) : v_load(to + i);
+      pairs += ((vi16)bytes >> 8) + ((vi16)((vu16)bytes << 8) >> 8);
+    }
+    record->segment[s].scale = 1;
+    set_sum(how, record, s, v_sum(((vi32)pairs >> 16) + ((vi32)((vu32)pairs << 16) >> 16)));
+  }
+}
+
 QK_INLINE void lower(kind kind, const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *record) {
+  if (kind == BYTES && !qk_is_float(how->type)) return lower_bytes(how, chunk, from, record);
   vi32 widened[MOST_CHUNK_VECTORS], rounded[MOST_CHUNK_VECTORS];
   vi32 *values = kind == FLOATS ? (vi32 *)record->lanes : widened;
   const bool floats = kind == FLOATS || kind == BF16;

@@ -31,7 +31,9 @@ static const qk_engine *choose_engine(qk_schedule *s, const qk_backend *backend)
     const bool shifted = m->has_x_zero_point || m->x.type == QK_U8;
     if (bytes && shifted && !m->exact)
       return because(s, backend->words, "the zero point of x must go before grouped scales apply, which takes 16 bits");
-    s->has_row_of_ones = bytes && shifted;
+    if (bytes && shifted && !w->column_sums.data)
+      return because(s, backend->words, "K is over 2^23 and x is uint8 or has a zero point, so 16 bits were used");
+    s->uses_column_sums = bytes && shifted;
     return bytes ? bytes : because(s, backend->words, no_bytes);
   }
   switch (m->compute) {
@@ -98,6 +100,7 @@ static void cut_into_tasks(qk_schedule *s) {
 bool qk_make_schedule(qk_schedule *s, const qk_runtime *runtime, const qk_matmul *m) {
   *s = (qk_schedule){.matmul = m, .batches = 1, .rows = 1};
   s->engine = choose_engine(s, runtime->backend);
+  s->always_expands = s->dequantizes || (s->engine->needs_near_zeros && m->weights.bits == 4 && !m->weights.near_zeros);
   for (int back = 0; back < m->ndim; back++)
     *(qk_is_batch_axis(m, back) ? &s->batches : &s->rows) *= m->shape[m->ndim - 1 - back];
   const double weights = (double)s->batches * (double)(m->weights.k + 16) * (double)m->weights.n;
@@ -105,6 +108,7 @@ bool qk_make_schedule(qk_schedule *s, const qk_runtime *runtime, const qk_matmul
                                     m->weights.bits / 8.0 / BYTES_PER_NANOSECOND);
   s->threads = qk_threads_for(runtime, s->nanoseconds);
   if (!cut_along_k(s)) return false;
+  s->has_short_segments = s->chunk_count && s->engine->k_per_lane == 4 && s->chunks->length <= 64 * s->chunks->count;
   if (qk_job_size(m->chain)) cut_into_tasks(s);
   return true;
 }

@@ -7,9 +7,10 @@ typedef struct {
   const qk_engine *engine;
   const char *reason;
   bool dequantizes;  // groups end inside octets
-  // The bytes engine takes int8 activations without a zero point. An extra row of ones gives it the columns' sums,
-  // which make up for that.
-  bool has_row_of_ones;
+  bool always_expands;
+  // The bytes engine takes int8 activations without a zero point; the columns' sums make up for that.
+  bool uses_column_sums;
+  bool has_short_segments;  // of bytes: scaling their sums overlaps with the next products only in a small tile
   qk_chunk *chunks;
   ptrdiff_t chunk_count;
   // Leading axes along which the weights change make batches; the others make rows.
@@ -25,5 +26,5 @@ bool qk_make_schedule(qk_schedule *schedule, const qk_runtime *runtime, const qk
 
 QK_INLINE bool qk_is_batch_axis(const qk_matmul *matmul, int back) { return qk_stride(&matmul->weight_batch, back); }
 QK_INLINE bool qk_expands(const qk_schedule *s, ptrdiff_t rows) {
-  return s->dequantizes || (s->engine->expand && rows > 4 * s->engine->best_rows);
+  return s->always_expands || (s->engine->expand && rows > s->engine->most_unexpanded_rows);
 }

@@ -15,10 +15,12 @@ enum { CODE_OFFSET = 0 };
   ((rows) * (vectors) <= MOST_SUMS(kind, source) && (vectors) <= ((rows) == 1 ? MOST_VECTORS : 4))
 
 // Beside the widest, narrower shapes serve the last panels: all of them for few rows, which need every sum
-// in flight that they can get, and else only the narrowest.
+// in flight that they can get, and else only the narrowest. The driver also asks for some by choice.
+#define HAS_HALF_WIDTH(kind, source, rows) \
+  ((rows) > 4 && ((kind) == BYTES || ((kind) == FLOATS && (source) == QK_FROM_EXPANDED)))
 #define IS_USEFUL(kind, source, rows, panels) \
-  (FITS(kind, source, rows, (panels) * PANEL_VECTORS) && \
-   ((rows) <= 2 || (panels) == 1 || !FITS(kind, source, rows, 2 * (panels) * PANEL_VECTORS)))
+  (FITS(kind, source, rows, (panels) * PANEL_VECTORS) && ((kind) != BYTES || (panels) <= 4) && \
+   ((rows) <= 2 || (panels) == 1 || HAS_HALF_WIDTH(kind, source, rows) || !FITS(kind, source, rows, 2 * (panels) * PANEL_VECTORS)))
 
 // Only `dequantize` makes every row count use expanded weights.
 #define HAS_SOURCE(kind, source, rows) \
@@ -54,7 +56,9 @@ enum { CODE_OFFSET = 0 };
       .k_per_lane = 4 / PARTS(kind), \
       .longest_segment = kind == BYTES ? LONGEST_BYTE_SEGMENT : kind == BF16 ? 2 * QK_CHUNK_LANES : 256, \
       .code_offset = kind == BYTES ? CODE_OFFSET : 0, \
+      .needs_near_zeros = LOOKS_UP_NIBBLES && kind == FLOATS, \
       .best_rows = BEST_ROWS, \
+      .most_unexpanded_rows = VBYTES == 64 ? 64 : REGISTERS == 32 ? 24 : 10, \
       .products_per_nanosecond = 8 * LANES * 4 / PARTS(kind), \
       .lower = lower_##kind, \
       .expand = kind == BYTES ? NULL : expand_##kind, \

@@ -7,10 +7,15 @@
 //          CODE_OFFSET              what must be subtracted from 8-bit codes first
 //          widen_sum(sum)           with BYTES_SUM_IN_WORDS, where only 4-bit codes fit: from pairs of int16
 //          dot_two_rows, split_two_rows  with BYTES_IN_TWO_ROWS: a matrix instruction
-//   BF16   bf16_zero, split_bf16, dot_bf16  as for words
+//   BF16   split_bf16, dot_bf16  as for words
+// With LOOKS_UP_NIBBLES it has included `nibbles.inc`.
 // It ends with ENGINE(symbol, kind) for each engine that it exports.
 #include "qkernels/engine.h"
 #include "qkernels/simd/elements.h"
+
+#ifndef LOOKS_UP_NIBBLES
+#define LOOKS_UP_NIBBLES 0
+#endif
 
 typedef enum { FLOATS, WORDS, BYTES, BF16 } kind;
 
@@ -25,6 +30,7 @@ typedef struct {
   kind kind;
   qk_source source;
   int rows, vectors;
+  bool any_zeros;  // the zero points need not lie among 4-bit codes
 } form;
 
 #define EACH_ROW QK_UNROLL for (int r = 0; r < f.rows; r++)
@@ -70,12 +76,17 @@ QK_INLINE void read_floats(form f, const qk_weight_part *part, bool half, ptrdif
   }
 }
 
+// Whether codes lose their zero point while they are still bytes, and the difference indexes a table.
+QK_INLINE bool looks_up(form f) {
+  return LOOKS_UP_NIBBLES && f.source == QK_FROM_NIBBLES && !f.any_zeros && (f.kind == FLOATS || f.kind == BF16);
+}
+
 QK_INLINE vi32 prepare_zero(form f, vi32 zero_point) {
 #ifdef HAS_WORDS
   if (f.kind == WORDS) return word_zero(zero_point);
 #endif
-#ifdef HAS_BF16
-  if (f.kind == BF16 && f.source == QK_FROM_NIBBLES) return bf16_zero(zero_point);
+#if LOOKS_UP_NIBBLES
+  if (looks_up(f)) return in_each_byte(zero_point);
 #endif
   return (vi32)(v_to_float(zero_point) + 0x1p23f);
 }
@@ -112,8 +123,11 @@ QK_INLINE vi32 load_weights(form f, const char *octet, int half, int part, unpac
 #ifdef HAS_WORDS
   if (f.kind == WORDS) return (vi32)((vi16)split_words(quad, part) - (vi16)zero);
 #endif
+#if LOOKS_UP_NIBBLES
+  if (looks_up(f)) return look_up((vi32)((vu8)quad - (vu8)zero), part, f.kind == BF16);
+#endif
 #ifdef HAS_BF16
-  if (f.kind == BF16) return split_bf16(quad, part, zero, f.source == QK_FROM_NIBBLES, earlier);
+  if (f.kind == BF16) return split_bf16(quad, part, zero, earlier);
 #endif
   return f.kind == FLOATS ? (vi32)(v_byte_as_float(quad, part, earlier) - (vf32)zero) : quad;
 }
@@ -264,7 +278,8 @@ QK_INLINE const char *chunk_codes(form f, const qk_tile *t, ptrdiff_t panel) {
   return read_part(&t->weights->codes, panel, 0).line + t->chunk->start / QK_OCTET * octet_bytes(f);
 }
 
-enum { PREFETCH_AHEAD = 1536 };  // bytes
+// In bytes. Few streams must each reach further to keep the memory busy.
+QK_INLINE ptrdiff_t prefetch_ahead(form f) { return f.rows <= 2 && f.vectors <= 4 * PANEL_VECTORS ? 3072 : 1536; }
 
 // How far a tile has come along K.
 typedef struct {
@@ -281,7 +296,7 @@ QK_INLINE void prefetch(form f, position *at, ptrdiff_t panel_stride) {
     return;
   }
   const char *octet =
-      at->octet + PREFETCH_AHEAD + (at->octet < at->turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
+      at->octet + prefetch_ahead(f) + (at->octet < at->turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
   EACH_VECTOR {
     if (f.source == QK_FROM_EXPANDED || v % PANEL_VECTORS) continue;
     __builtin_prefetch(VECTOR_AT(v));
@@ -330,7 +345,7 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
     position at = {expanded ? t->expanded[done].lines[0] : chunk_codes(f, t, panel), records->lanes,
                    (const char *)(records + f.rows)};
     if (f.rows != BEST_ROWS || records == t->x)
-      at.turn = read_part(&t->weights->codes, panel + 1, 0).line - PREFETCH_AHEAD;
+      at.turn = read_part(&t->weights->codes, panel + 1, 0).line - prefetch_ahead(f);
     for (int r = 0; f.rows > 1 && r < f.rows; r++)
       QK_UNROLL for (int line = 0; line <= f.vectors * VBYTES; line += QK_LINE)
           __builtin_prefetch(own.data + r * own.stride + line - !!line, 1, 2);
@@ -369,6 +384,8 @@ QK_INLINE void expand_from(form f, const qk_tile *t) {
 }
 
 QK_INLINE void expand(kind kind, const qk_tile *t) {
+  if (LOOKS_UP_NIBBLES && kind == FLOATS && t->weights->bits == 4 && !t->weights->near_zeros)
+    return expand_from((form){kind, QK_FROM_NIBBLES, 1, PANEL_VECTORS, true}, t);
   if (t->weights->bits == 4) return expand_from((form){kind, QK_FROM_NIBBLES, 1, PANEL_VECTORS}, t);
   expand_from((form){kind, QK_FROM_BYTES, 1, PANEL_VECTORS}, t);
 }
@@ -399,7 +416,7 @@ QK_INLINE void dequantize_from(form f, const qk_tile *t) {
 }
 
 __attribute__((unused)) static void dequantize(const qk_tile *t) {
-  if (t->weights->bits == 4) return dequantize_from((form){FLOATS, QK_FROM_NIBBLES, 1, PANEL_VECTORS}, t);
+  if (t->weights->bits == 4) return dequantize_from((form){FLOATS, QK_FROM_NIBBLES, 1, PANEL_VECTORS, true}, t);
   dequantize_from((form){FLOATS, QK_FROM_BYTES, 1, PANEL_VECTORS}, t);
 }
 
