@@ -26,6 +26,7 @@ X86 = {
     "avx2_vnni": Isa(f"{AVX2} -mavxvnni", "__m256i *v = (void *)p; *v = _mm256_dpbusd_avx_epi32(v[0], v[1], v[2])"),
     "avx512": Isa(AVX512, "__m512i *v = (void *)p; *v = _mm512_adds_epi8(v[0], v[1])"),
     "avx512_vnni": Isa(f"{AVX512} -mavx512vnni", "__m512i *v = (void *)p; *v = _mm512_dpbusd_epi32(v[0], v[1], v[2])"),
+    "avx512_vbmi": Isa(f"{AVX512} -mavx512vbmi", "__m512i *v = (void *)p; *v = _mm512_permutexvar_epi8(v[0], v[1])"),
     "avx512_bf16": Isa(
         f"{AVX512} -mavx512bf16", "__m512bh *v = (void *)p; *v = _mm512_cvtne2ps_pbh(*(__m512 *)p, *(__m512 *)p)"
     ),

@@ -5,8 +5,6 @@ Calls match if their signatures do, and so do the contents of any array that the
 
 cimport cython
 cimport numpy as cnp
-from cpython.dict cimport PyDict_Next
-from cpython.object cimport PyObject_Call
 from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.tuple cimport PyTuple_GET_ITEM, PyTuple_GET_SIZE
 from libc.stddef cimport ptrdiff_t
@@ -20,7 +18,7 @@ from qkernels._c cimport (QK_LINE, QK_MAX_OPERANDS, QK_MAX_RANK, qk_align, qk_ar
                           qk_restore_mode, qk_round_up, qk_run_prepared, qk_runtime)
 from qkernels._call cimport ELEMENTS_WORTH_RELEASING_THE_GIL, Call, Observer, observe_next_call
 from qkernels._runtime cimport is_tracing, read_runtime
-from qkernels._signature cimport MOST_ARRAYS, Signature, add_named, add_value, add_word
+from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_named, add_value, add_word, hash_of
 
 import functools
 import types
@@ -29,24 +27,28 @@ cnp.import_array()
 
 cdef extern from "Python.h":
     object PyObject_Vectorcall(object, PyObject **, size_t, PyObject *)
+    object PyVectorcall_Call(object, object, object)
     Py_ssize_t PyVectorcall_NARGS(size_t)
 
 cdef extern from *:
     """
+    #ifdef Py_GIL_DISABLED
     #define EXCHANGE(place, value) __atomic_exchange_n(place, value, __ATOMIC_ACQ_REL)
+    #else
+    #define EXCHANGE(place, value) ({ PyObject *before = *(place); *(place) = value; before; })
+    #endif
     #define ADD(place, value) __atomic_add_fetch(place, value, __ATOMIC_RELAXED)
 
     /* Cython would first copy the arguments into a tuple and a dict of its own. */
-    static void take_raw_calls(PyObject *instance, void *vectorcall_field, void *call) {
+    static void take_raw_calls(PyObject *instance, void *vectorcall_field) {
       PyTypeObject *type = Py_TYPE(instance);
       type->tp_vectorcall_offset = (char *)vectorcall_field - (char *)instance;
       type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
-      type->tp_call = (ternaryfunc)call;
     }
     """
     PyObject *EXCHANGE(PyObject **, PyObject *)
     ptrdiff_t ADD(ptrdiff_t *, ptrdiff_t)
-    void take_raw_calls(object, void *, void *)
+    void take_raw_calls(object, void *)
 
 cdef enum:
     SHELF_BITS = 10
@@ -69,14 +71,10 @@ cdef struct Argument:
     const char *contents  # a copy, if it is watched: the plan was derived from its values
 
 
-cdef inline char *data_of(const Signature *s, int index) noexcept:
-    return cnp.PyArray_BYTES(<cnp.ndarray>s.arrays[index])
-
-
 cdef int find_argument(const Signature *s, const char *data) noexcept:
     cdef int index
     for index in range(s.array_count):
-        if data_of(s, index) == data:
+        if s.data[index] == data:
             return index
     return -1
 
@@ -85,9 +83,9 @@ cdef bint is_watched(const Signature *s, int index, Call call) noexcept:
     """Unless each mention of the array became an operand that nothing looked into."""
     cdef int i, mentions = 0
     for i in range(s.array_count):
-        mentions += i != s.out and data_of(s, i) == data_of(s, index)
+        mentions += i != s.out and s.data[i] == s.data[index]
     for i in range(1, call.chain.job.count):
-        mentions -= call.is_unread(i) and call.chain.job.operands[i].data == data_of(s, index)
+        mentions -= call.is_unread(i) and call.chain.job.operands[i].data == s.data[index]
     return index != s.out and mentions > 0
 
 
@@ -162,6 +160,7 @@ cdef class Plan(Observer):
         self.releases_gil = elements >= ELEMENTS_WORTH_RELEASING_THE_GIL
         self.dtype = (<cnp.ndarray>call.result).descr
         self.named = [<object>s.named[i] for i in range(s.named_count)]  # so that their addresses are not reused
+        self.named += [(<cnp.ndarray>s.arrays[i]).descr for i in range(s.array_count)]
         self.prepared = qk_prepare(&call.runtime, job)
         self.bytes = Plan.__basicsize__ + size + qk_prepared_bytes(self.prepared) if self.prepared else 0
         ADD(&bytes_in_use, self.bytes)
@@ -179,20 +178,20 @@ cdef class Plan(Observer):
         for i in range(s.array_count):
             argument = &self.arguments[i]
             if argument.contents:
-                differs = differs or memcmp(argument.contents, data_of(s, i), argument.high)
+                differs = differs or memcmp(argument.contents, s.data[i], argument.high)
         for i in range(s.array_count if differs else 0):
             if self.arguments[i].contents:
                 start = 0
-                memcpy(&start, data_of(s, i), min(self.arguments[i].high, 8))
-                mixed = 31 * mixed + start + <uintptr_t>data_of(s, i)
+                memcpy(&start, s.data[i], min(self.arguments[i].high, 8))
+                mixed = 31 * mixed + start + <uintptr_t>s.data[i]
         return mixed | differs
 
     cdef inline bint overlaps_out(self, const Signature *s) noexcept:
-        cdef char *out = data_of(s, s.out)
+        cdef char *out = s.data[s.out]
         cdef char *data
         cdef int i
         for i in range(s.array_count):
-            data = data_of(s, i)
+            data = s.data[i]
             if (data != out and data + self.arguments[i].low < out + self.arguments[s.out].high
                     and out + self.arguments[s.out].low < data + self.arguments[i].high):
                 return True
@@ -205,7 +204,7 @@ cdef class Plan(Observer):
         self.data[0] = cnp.PyArray_BYTES(result)
         for i in range(1, self.operand_count):
             if self.source[i] >= 0:
-                self.data[i] = data_of(s, self.source[i])
+                self.data[i] = s.data[self.source[i]]
         cdef uint64_t callers_mode = qk_enter_default_mode()
         if self.releases_gil:
             with nogil:
@@ -216,41 +215,34 @@ cdef class Plan(Observer):
         return result
 
 
-# The arguments as CPython passes them: with `names`, or as a tuple and a dict.
+# The arguments as CPython passes them.
 cdef struct RawCall:
     PyObject **values
     Py_ssize_t positional
     PyObject *names
-    PyObject *arguments
-    PyObject *keywords
-
-
-cdef inline int add_keyword(Signature *s, PyObject *name, PyObject *value) except -1:
-    if name == <PyObject *>OUT and cnp.PyArray_CheckExact(<object>value):
-        s.out = s.array_count
-    return add_value(s, name) and add_value(s, value)
 
 
 cdef inline int read_signature(Signature *s, function, const RawCall *raw) except -1:
     cdef qk_runtime runtime
-    cdef Py_ssize_t i
+    cdef Py_ssize_t i, keywords = PyTuple_GET_SIZE(<object>raw.names) if raw.names else 0
     cdef PyObject *name
-    cdef PyObject *value
+    if keywords > MOST_WORDS // 2:
+        return False
     read_runtime(&runtime)
-    s.hash = s.length = s.array_count = s.named_count = 0
+    s.length = s.array_count = s.named_count = 0
     s.out = -1
-    add_named(s, <PyObject *>function, 0)
+    add_named(s, <PyObject *>function)
     add_word(s, <uintptr_t>runtime.backend)
-    add_word(s, raw.positional << 16 | runtime.threads)
-    for i in range(raw.positional):
+    add_word(s, raw.positional << 32 | keywords << 16 | runtime.threads)
+    cdef Py_ssize_t out = -1
+    for i in range(keywords):
+        name = PyTuple_GET_ITEM(<object>raw.names, i)
+        add_named(s, name)
+        out = raw.positional + i if name == <PyObject *>OUT else out
+    for i in range(raw.positional + keywords):
+        if i == out and cnp.PyArray_CheckExact(<object>raw.values[i]):
+            s.out = s.array_count
         if not add_value(s, raw.values[i]):
-            return False
-    for i in range(PyTuple_GET_SIZE(<object>raw.names) if raw.names else 0):
-        if not add_keyword(s, PyTuple_GET_ITEM(<object>raw.names, i), raw.values[raw.positional + i]):
-            return False
-    i = 0
-    while raw.keywords and PyDict_Next(<object>raw.keywords, &i, &name, &value):
-        if not add_keyword(s, name, value):
             return False
     return True
 
@@ -258,8 +250,6 @@ cdef inline int read_signature(Signature *s, function, const RawCall *raw) excep
 cdef object call_afresh(function, const RawCall *raw, Plan observer):
     cdef PyObject *outer = observe_next_call(<PyObject *>observer if observer is not None else NULL)
     try:
-        if raw.arguments:
-            return PyObject_Call(function, <object>raw.arguments, <object>raw.keywords if raw.keywords else {})
         return PyObject_Vectorcall(function, raw.values, raw.positional, raw.names)
     finally:
         observe_next_call(outer)
@@ -287,7 +277,7 @@ cdef object record(function, const RawCall *raw, const Signature *s, Shelf *shel
 
 
 cdef inline object replay_or_record(function, const RawCall *raw, const Signature *s):
-    cdef uint64_t hash = s.hash, other = 0
+    cdef uint64_t hash = hash_of(s), other = 0
     cdef Shelf *shelf
     cdef PyObject *plan
     for _ in range(2):  # the second time for layers that differ only in their arrays of scales
@@ -310,32 +300,18 @@ cdef inline object replay_or_record(function, const RawCall *raw, const Signatur
     return call_afresh(function, raw, None)
 
 
-cdef object dispatch(function, const RawCall *raw):
+cdef object dispatch(replayed self, PyObject **values, size_t count, PyObject *names):
+    cdef RawCall raw = RawCall(values, PyVectorcall_NARGS(count), names)
     cdef Signature s
     cdef int i
     s.list_count = 0
     try:
-        if not is_tracing() and read_signature(&s, function, raw):
-            return replay_or_record(function, raw, &s)
-        return call_afresh(function, raw, None)
+        if not is_tracing() and read_signature(&s, self.function, &raw):
+            return replay_or_record(self.function, &raw, &s)
+        return call_afresh(self.function, &raw, None)
     finally:
         for i in range(s.list_count):
             Py_XDECREF(s.lists[i])
-
-
-cdef object call_with_names(replayed self, PyObject **values, size_t count, PyObject *names):
-    cdef RawCall raw = RawCall(values, PyVectorcall_NARGS(count), names, NULL, NULL)
-    return dispatch(self.function, &raw)
-
-
-cdef extern from "Python.h":
-    PyObject **PySequence_Fast_ITEMS(object)
-
-
-cdef object call_with_dict(replayed self, arguments, PyObject *keywords):
-    cdef RawCall raw = RawCall(PySequence_Fast_ITEMS(arguments), PyTuple_GET_SIZE(arguments), NULL,
-                               <PyObject *>arguments, keywords)
-    return dispatch(self.function, &raw)
 
 
 @cython.final
@@ -347,12 +323,12 @@ cdef class replayed:
     cdef object __weakref__
 
     def __cinit__(self, function):
-        self.function, self.vectorcall = function, <void *>call_with_names
-        take_raw_calls(self, &self.vectorcall, <void *>call_with_dict)
+        self.function, self.vectorcall = function, <void *>dispatch
+        take_raw_calls(self, &self.vectorcall)
         functools.update_wrapper(self, function)
 
     def __call__(self, *arguments, **keywords):
-        return call_with_dict(self, arguments, <PyObject *>keywords)
+        return PyVectorcall_Call(self, arguments, keywords)
 
     def __get__(self, instance, owner):
         return self if instance is None else types.MethodType(self, instance)

@@ -59,7 +59,7 @@ cdef dict runnable(uint32_t present):
     rows = {}
     while qk_backends[row].name:
         if not qk_backends[row].features & ~present:
-            rows[qk_backends[row].name.decode()] = row
+            rows.setdefault(qk_backends[row].name.decode(), row)
         row += 1
     return rows
 

@@ -22,42 +22,49 @@ cdef enum:
     INTEGER_TAG = 2, REAL_TAG = 4, SEQUENCE_TAG = 6, SCALAR_TAG = 8
 
 cdef struct Signature:
-    uint64_t hash
     int length, array_count, named_count, list_count
     int out  # its index among the arrays, or -1
     uint64_t words[MOST_WORDS]
     PyObject *arrays[MOST_ARRAYS]
-    PyObject *named[MOST_WORDS]  # objects for which their address stands
+    char *data[MOST_ARRAYS]
+    PyObject *named[MOST_WORDS]  # objects for which their address stands, as it does for dtypes
     PyObject *lists[MOST_LISTS]  # owned copies as tuples, since another thread may change a list
 
 
 cdef inline void add_word(Signature *s, uint64_t word) noexcept:
     s.words[s.length] = word
     s.length += 1
-    s.hash = (s.hash << 7 | s.hash >> 57) + word
 
 
-cdef inline void add_named(Signature *s, PyObject *value, uint64_t mark) noexcept:
+cdef inline void add_named(Signature *s, PyObject *value) noexcept:
     s.named[s.named_count] = value
     s.named_count += 1
-    add_word(s, <uintptr_t>value | mark)
+    add_word(s, <uintptr_t>value)
+
+
+cdef inline uint64_t hash_of(const Signature *s) noexcept:
+    cdef uint64_t total = 0
+    cdef int i
+    for i in range(s.length):
+        total += s.words[i] * (0x9e3779b97f4a7c15ULL + 0x632be59bd9b4e01aULL * i)
+    return total
 
 
 cdef inline bint add_array(Signature *s, cnp.ndarray array) noexcept:
-    cdef int axis, twin = 0, ndim = cnp.PyArray_NDIM(array)
+    cdef int axis, twin = 0, ndim = cnp.PyArray_NDIM(array), index = s.array_count
     cdef char *data = cnp.PyArray_BYTES(array)
-    if s.array_count == MOST_ARRAYS or s.length + 2 + 2 * ndim > MOST_WORDS:
+    cdef uint64_t *words = s.words + s.length
+    if index == MOST_ARRAYS or s.length + 2 + 2 * ndim > MOST_WORDS:
         return False
-    s.arrays[s.array_count] = <PyObject *>array
-    s.array_count += 1
-    while cnp.PyArray_BYTES(<cnp.ndarray>s.arrays[twin]) != data:
+    s.arrays[index], s.data[index] = <PyObject *>array, data
+    s.array_count, s.length = index + 1, s.length + 2 + 2 * ndim
+    while s.data[twin] != data:
         twin += 1
     cdef bint skewed = <uintptr_t>data & (cnp.PyArray_ITEMSIZE(array) - 1) != 0
-    add_named(s, <PyObject *>cnp.PyArray_DESCR(array), 1)
-    add_word(s, ndim | twin << 8 | skewed << 16 | cnp.PyArray_ISWRITEABLE(array) << 17)
+    words[0] = <uintptr_t>cnp.PyArray_DESCR(array) | 1
+    words[1] = ndim | twin << 8 | skewed << 16 | cnp.PyArray_ISWRITEABLE(array) << 17
     for axis in range(ndim):
-        add_word(s, cnp.PyArray_DIM(array, axis))
-        add_word(s, cnp.PyArray_STRIDE(array, axis))
+        words[2 + 2 * axis], words[3 + 2 * axis] = cnp.PyArray_DIM(array, axis), cnp.PyArray_STRIDE(array, axis)
     return True
 
 
@@ -76,11 +83,11 @@ cdef inline int add_rare_value(Signature *s, value) except -1:
             if not add_value(s, PyTuple_GET_ITEM(value, i)):
                 return False
     elif PyType_CheckExact(value) or value is True or value is False or cnp.PyArray_DescrCheck(value):
-        add_named(s, <PyObject *>value, 0)
+        add_named(s, <PyObject *>value)
     elif isinstance(value, cnp.number) and (<PyObject *>value).ob_type.tp_basicsize <= sizeof(PyObject) + 8:
         cnp.PyArray_ScalarAsCtype(value, &bits)
         add_word(s, SCALAR_TAG)
-        add_named(s, <PyObject *>(<PyObject *>value).ob_type, 0)
+        add_named(s, <PyObject *>(<PyObject *>value).ob_type)
         add_word(s, bits)
     else:
         return False
@@ -97,7 +104,7 @@ cdef inline int add_value(Signature *s, PyObject *value) except -1:
     if s.length + 4 > MOST_WORDS:
         return False
     if <object>value is None or PyUnicode_CheckExact(<object>value):
-        add_named(s, value, 0)
+        add_named(s, value)
     elif PyFloat_CheckExact(<object>value):
         real = PyFloat_AS_DOUBLE(<object>value)
         memcpy(&bits, &real, 8)

@@ -8,7 +8,7 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The higher tiers differ from these only in matmul.
+# The higher tiers differ from these only in matmul and lookup tables.
 ELEMENTWISE_BACKENDS = [name for name in qk.backends() if "_" not in name]
 
 

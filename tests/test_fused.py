@@ -60,3 +60,16 @@ def test_multiplying_and_shifting_by_channel(backend, dtype):
         shift = ("shl", rng.integers(0, most, 64, np.int8, endpoint=True))
         want = ref.store(ref.chain(ref.lanes(x), [("mul", factors), shift]), target)
         assert_same(qk.binary("mul", x, factors, post_ops=[shift], out_dtype=target), want)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_a_table_for_each_row(matmul_backend, dtype):
+    rng = np.random.default_rng(0)
+    for shape, small in [((3, 11, 1500), (11, 1)), ((19, 3001), (19, 1)), ((5000, 7), (7,)), ((9, 2000), ())]:
+        x, factors, shifts = guarded(values(rng, shape, dtype)), values(rng, small, np.float32), values(rng, (), dtype)
+        steps = [("add", shifts), *["abs", ("sub", 20.5)] * 4]
+        want = ref.store(ref.chain(ref.lanes(x), [("mul", factors), *steps]), dtype)
+        with qk.trace() as calls:
+            assert_same(qk.binary("mul", factors, x, post_ops=steps, out_dtype=dtype), want)
+            assert_same(qk.binary("mul", x, factors, post_ops=steps, out=x), want)
+        assert calls[-1].kernel == "lookup"

@@ -105,7 +105,7 @@ def test_float_functions_at_the_ends(backend, name):
 
 
 @pytest.mark.parametrize("name", ref.FUNCTIONS)
-def test_a_function_ignores_position_and_tables(backend, name):
+def test_a_function_ignores_position_and_tables(matmul_backend, name):
     codes = np.resize(np.arange(256, dtype=u8), 5000)
     for dtype in (i8, u8):
         keywords = {"x_scale": 0.05, "x_zero_point": 3, "out_scale": 0.02, "out_zero_point": 9, "out_dtype": dtype}

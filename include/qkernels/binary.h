@@ -68,11 +68,24 @@ typedef struct {
   qk_type from, to, scale_type, zero_point_type;
 } qk_groups;
 
+// A program from one byte to another, whose other operands may be constant along a row.
+typedef struct {
+  qk_kernel *direct;
+  int input;     // its slot
+  int shortest;  // run that pays for a table
+} qk_lookup;
+
+typedef struct qk_lookup_kernels {
+  qk_kernel *run;
+  int cost;  // in light instructions of a chain
+} qk_lookup_kernels;
+
 typedef struct {
   int length, streams;
   int lane_bytes;  // 4, unless every step runs in narrower lanes
   qk_fused fused;
   qk_groups groups;
+  qk_lookup lookup;
   qk_instruction code[6 * QK_MAX_POST_OPS + 32];
 } qk_program;
 
@@ -89,7 +102,6 @@ typedef struct {
   bool kept_is_float[QK_SLOTS - QK_KEPT];
   qk_range ranges[QK_SLOTS];
   qk_constant constants[QK_MAX_OPERANDS];
-  _Alignas(16) uint8_t table[256];
 } qk_chain;
 
 void qk_chain_init(qk_chain *chain);
@@ -126,7 +138,6 @@ typedef struct qk_binary_kernels {
   qk_kernel *fused;                        // runs one that has a loop of its own
   qk_kernel *(*find_fused)(uint64_t key);  // NULL if there is none
   qk_kernel *groups;                       // runs one as a job's `short_rows`
-  qk_kernel *lookup;                       // maps the bytes of stream 1 through a table of 256
   qk_kernel *scan;                         // updates a qk_scan from stream 0
   // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.
   // From zeros, that gives the highest and the lowest value, and any NaN wins.

@@ -37,7 +37,8 @@ typedef struct {
   // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous
   // thread's.
   bool reduces;
-  bool new_result;  // just allocated
+  bool aligns_itself;  // in long rows of a rewritable result
+  bool new_result;     // just allocated
   ptrdiff_t copy_stride;
   int group_back;        // the group axis, in places before the last
   ptrdiff_t group_size;  // 0 without groups
@@ -47,7 +48,7 @@ typedef struct {
 } qk_job;
 
 QK_INLINE void qk_job_init(qk_job *job) {
-  job->reduces = job->new_result = false;
+  job->reduces = job->new_result = job->aligns_itself = false;
   job->short_rows = NULL;
   job->copy_stride = job->group_size = 0;
   job->ndim = job->count = 0;

@@ -4,7 +4,7 @@
 
 #define QK_FEATURES(X) \
   X(avx2) X(fma) X(f16c) X(avx_vnni) X(avx512f) X(avx512bw) X(avx512dq) X(avx512vl) X(avx512_vnni) X(avx512_bf16) \
-  X(neon) X(dotprod) X(i8mm)
+  X(avx512vbmi) X(neon) X(dotprod) X(i8mm)
 
 #define X(name) QK_FEATURE_##name,
 enum { QK_FEATURES(X) QK_FEATURE_COUNT };
@@ -27,11 +27,13 @@ typedef struct {
   const struct qk_binary_kernels *binary;
   const struct qk_layout_kernels *layout;
   const struct qk_qmul_kernels *qmul;
+  const struct qk_lookup_kernels *lookup;
   // Matmul engines. `bytes` and `bf16` are NULL where the CPU has no such product.
   const struct qk_engine *floats, *words, *bytes, *bf16;
 } qk_backend;
 
-// Those that were built, best first, ended by a row without a name.
+// Those that were built, best first, ended by a row without a name. Of rows with one name, the first that can run
+// counts.
 extern const qk_backend qk_backends[];
 
 enum { QK_MAX_THREADS = 256 };

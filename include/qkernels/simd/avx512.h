@@ -121,6 +121,13 @@ QK_INLINE vf32 v_load_bf16(const void *from) {
                                               _mm512_castsi256_si512(_mm256_loadu_si256(from)));
 }
 
+#ifdef __AVX512VBMI__
+QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
+  const native low = _mm512_permutex2var_epi8((native)v_load(table), (native)index, (native)v_load(table + 64));
+  const native high = _mm512_permutex2var_epi8((native)v_load(table + 128), (native)index, (native)v_load(table + 192));
+  return (vi32)_mm512_mask_blend_epi8(_mm512_movepi8_mask((native)index), low, high);
+}
+#else
 // The table as 128 words: bits 1 to 7 of an index choose the word, and bit 0 its half.
 QK_INLINE vu16 lookup_low_bytes(const uint8_t *table, vu16 index) {
   const native word = (native)(index >> 1);
@@ -134,6 +141,7 @@ QK_INLINE vu16 lookup_low_bytes(const uint8_t *table, vu16 index) {
 QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return (vi32)((lookup_low_bytes(table, (vu16)index) & 0xff) | lookup_low_bytes(table, (vu16)index >> 8) << 8);
 }
+#endif
 
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = each_16_bytes(which, which + 4, which + 8, which + 12);

@@ -20,6 +20,14 @@ typedef VECTOR(uint8_t, LANES * 4) vu8;
 typedef vi32 vi32_anywhere __attribute__((aligned(1), may_alias));
 
 QK_INLINE vi32 v_load(const void *from) { return *(const vi32_anywhere *)from; }
+// For a vector with several uses, each of which GCC would give a load of its own.
+QK_INLINE vi32 v_load_once(const void *from) {
+  vi32 v = v_load(from);
+#ifdef __x86_64__
+  __asm__("" : "+v"(v));
+#endif
+  return v;
+}
 QK_INLINE void v_store(void *to, vi32 v) { *(vi32_anywhere *)to = v; }
 QK_INLINE vi32 v_int(int32_t value) { return (vi32){0} + value; }
 QK_INLINE vf32 v_float(float value) { return value - (vf32){0}; }  // subtracting keeps -0.0

@@ -263,7 +263,8 @@ qk_prepared *qk_prepare(const qk_runtime *runtime, const qk_job *job) {
   p->run.program = memcpy((char *)p->shift + shifts + loops, job->program, job->program_bytes);
   p->bytes = bytes + p->run.memory_bytes;
   const qk_plan *plan = &p->run.plan;
-  p->one_call = plan->tiles == 1 && !plan->staged_count && !plan->aligns;
+  const bool one_plane = plan->tiles == plan->col_tiles * plan->row_tiles;
+  p->one_call = plan->tasks == 1 && one_plane && !plan->staged_count && !plan->aligns;
   return p;
 }
 
@@ -274,7 +275,7 @@ int qk_run_prepared(qk_prepared *p, char *const *data) {
   if (p->one_call) {
     qk_stream streams[QK_MAX_STREAMS];
     for (int i = 0; i < p->nest.count; i++) streams[i] = p->run.streams[i], streams[i].data = data[i] + p->shift[i];
-    plan->kernel(p->run.program, streams, plan->tile_rows, plan->span);
+    plan->kernel(p->run.program, streams, p->nest.extent[plan->flat + 1], plan->span);
     return 1;
   }
   // Writing only what has changed leaves the line in the other threads' caches.

@@ -18,10 +18,12 @@ typedef struct {
   const float *factors;  // of scales that all rows share
 } cursor;
 
-QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_register, const float *factors) {
+QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_register, bool dense,
+                       const float *factors) {
   if (!size) return (cursor){0};
   if (in_register) return (cursor){.splat = v_splat(stream->data, size), .in_register = true};
-  if (!stream->splat) return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0, .factors = factors};
+  if (dense || !stream->splat)
+    return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0, .factors = factors};
   EACH(i) buffer[i] = v_splat(stream->data, size);
   return (cursor){(const char *)buffer};
 }
@@ -86,7 +88,7 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
 }
 
 #define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)
-#define IS_SPLAT(k, step) &&(!k || !SIZE_OF_##step || streams[fused->slots[k]].splat)
+#define IS_SPLAT(k, step) &&(!SIZE_OF_##step || streams[fused->slots[k]].splat == (k > 0))
 #define HOLD(k, step) \
   qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
   if ((int)KEY_OF_##step == KEY_OF_quantize) { \
@@ -94,7 +96,7 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
   }
 #define START(k, step) \
-  const cursor c##k = start(&s##k, SIZE_OF_##step, buffers[k], k && splats, factors); \
+  const cursor c##k = start(&s##k, SIZE_OF_##step, buffers[k], k && splats, splats, factors); \
   s##k.data += s##k.row_stride; \
   if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), zero_point);
 #define APPLY(k, step) \
@@ -119,7 +121,7 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
               block = vectors * VBYTES / (IS_NARROW(from) ? size : 4); \
     const qk_stream out = streams[0]; \
     const int widest = QK_MAX(size, SIZE_OF_##from); \
-    const bool realigns = widest > 1 && out.rewritable && cols >= 8 * block; \
+    const bool realigns = out.rewritable && cols >= (widest > 1 ? 8 : 32) * block; \
     vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
     const float *factors = NULL; \
     EACH_STEP(HOLD, from, __VA_ARGS__) \

@@ -139,19 +139,5 @@ static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrd
   if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }
 
-static void run_lookup(const void *table, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
-  for (; rows--; qk_next_row(streams, 2)) {
-    char *to = streams[0].data;
-    const char *from = streams[1].data;
-    if (streams[1].splat) {
-      memset(to, ((const uint8_t *)table)[(uint8_t)*from], cols);
-      continue;
-    }
-    ptrdiff_t col = 0;
-    for (; col + VBYTES <= cols; col += VBYTES) v_store(to + col, v_lookup(table, v_load(from + col)));
-    if (col < cols) v_store_short(to + col, v_lookup(table, v_load_short(from + col, cols - col)), cols - col);
-  }
-}
-
 qk_kernel *FIND_FUSED(uint64_t key);
-const qk_binary_kernels KERNELS = {run_chain, run_fused, FIND_FUSED, run_groups, run_lookup, run_scan, run_extremes};
+const qk_binary_kernels KERNELS = {run_chain, run_fused, FIND_FUSED, run_groups, run_scan, run_extremes};

@@ -150,6 +150,7 @@ static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
   plan->far =
       moved > CACHE_BYTES && (plan->past_cache || cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
   plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
+  if (job->aligns_itself && !plan->past_cache && !plan->in_place && !plan->staged_count) plan->aligns = false;
   plan->aligned = plan->past_cache ? 0 : widest_array(plan);
   plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
 }

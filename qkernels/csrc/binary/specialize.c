@@ -103,64 +103,70 @@ static bool fuse(qk_chain *chain, const qk_backend *backend) {
               backend->binary->find_fused(QK_FUSED_KEY(from, converts, to, steps[1], steps[2], steps[3], steps[4])));
 }
 
-static float nanoseconds_per_element(const qk_chain *chain) {
-  float cost = 0;
-  for (int slot = 0; slot < chain->job.count; slot++)
-    if (!qk_chain_is_constant(chain, slot)) cost += 0.004f * (float)qk_size(chain->job.operands[slot].type);
-  for (int i = 0; i < chain->program.length; i++) {
-    const int step = chain->program.code[i].opcode - QK_OP_FLOAT;
-    const bool is_heavy = step >= 0 && step < QK_STEP_COUNT && qk_steps[step].is_heavy;
-    cost += is_heavy ? 0.1f : 0.001f * (float)chain->program.lane_bytes;
+// In light instructions.
+static int cost_of(const qk_program *program) {
+  int cost = 0;
+  for (int i = 0; i < program->length; i++) {
+    const int step = program->code[i].opcode - QK_OP_FLOAT;
+    cost += step >= 0 && step < QK_STEP_COUNT && qk_steps[step].is_heavy ? 25 : 1;
   }
   return cost;
 }
 
-// A costly chain from one byte to another runs once on all 256 bytes, and the arrays go through that table.
-static bool tabulate(qk_chain *chain, const qk_backend *backend) {
+static float nanoseconds_per_element(const qk_chain *chain, int cost) {
+  int bytes = 0;
+  for (int slot = 0; slot < chain->job.count; slot++)
+    bytes += qk_chain_is_constant(chain, slot) ? 0 : qk_size(chain->job.operands[slot].type);
+  return 0.004f * (float)bytes + 0.001f * (float)(cost * chain->program.lane_bytes);
+}
+
+static ptrdiff_t distinct_elements(const qk_array *array) {
+  ptrdiff_t count = 1;
+  for (int axis = 0; axis < array->ndim; axis++) count *= array->strides[axis] ? array->shape[axis] : 1;
+  return count;
+}
+
+// Whether the chain maps one array of bytes to another, with other operands so small that tables may pay.
+static bool tabulate(qk_chain *chain, const qk_backend *backend, int cost) {
   qk_job *job = &chain->job;
-  if (job->nanoseconds < 0.05f || qk_size(job->operands[0].type) != 1) return false;
-  int input = 0;
-  qk_stream streams[QK_SLOTS];
+  const int saved = cost - backend->lookup->cost;
+  if (saved < 2 || qk_size(job->operands[0].type) != 1) return false;
+  qk_lookup lookup = {job->kernel, 0, 256 * cost / saved + 128};
+  const ptrdiff_t most_tables = qk_job_size(job) / lookup.shortest;
   for (int slot = 1; slot < job->count; slot++) {
-    streams[slot] = (qk_stream){.data = job->operands[slot].data, .splat = true};
-    if (qk_chain_is_constant(chain, slot)) continue;
-    if (input || qk_size(job->operands[slot].type) != 1) return false;
-    input = slot;
+    if (distinct_elements(&job->operands[slot]) <= most_tables) continue;
+    if (lookup.input || qk_size(job->operands[slot].type) != 1) return false;
+    lookup.input = slot;
   }
-  if (!input) return false;
-  for (int i = 0; i < 256; i++) chain->table[i] = (uint8_t)i;
-  streams[0] = streams[input] = (qk_stream){.data = (char *)chain->table, .step = 1};
-  backend->binary->chain(&chain->program, streams, 1, 256);
-  job->operands[1] = job->operands[input];
-  job->count = 2;
-  job->kernel = backend->binary->lookup;
-  job->program = chain->table;
-  job->program_bytes = sizeof chain->table;
-  job->nanoseconds = 0.03f;
+  if (!lookup.input) return false;
+  chain->program.lookup = lookup;
+  job->kernel = backend->lookup->run;
+  job->aligns_itself = false;
+  job->nanoseconds = nanoseconds_per_element(chain, QK_MIN(cost, 2 * backend->lookup->cost));
   return true;
 }
 
 const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   qk_job *job = &chain->job;
-  job->kernel = backend->binary->chain;
+  const bool narrowed = narrow(chain), fused = fuse(chain, backend);
+  job->kernel = fused ? backend->binary->fused : backend->binary->chain;
+  job->aligns_itself = fused;
   job->program = &chain->program;
   job->program_bytes = sizeof chain->program;
   job->nanoseconds = 0;
-  const ptrdiff_t elements = qk_job_size(job);
-  const bool narrowed = narrow(chain);
-  if (elements >= 2048) job->nanoseconds = nanoseconds_per_element(chain);
-  if (fuse(chain, backend)) {
-    job->kernel = backend->binary->fused;
-    return narrowed ? "fused_narrow" : "fused";
+  if (qk_job_size(job) >= 1024) {
+    const int cost = cost_of(&chain->program);
+    job->nanoseconds = nanoseconds_per_element(chain, cost);
+    if (!narrowed && tabulate(chain, backend, cost)) return "lookup";
   }
-  return narrowed ? "chain_narrow" : tabulate(chain, backend) ? "lookup" : "chain";
+  return narrowed ? fused ? "fused_narrow" : "chain_narrow" : fused ? "fused" : "chain";
 }
 
 void qk_chain_only_converts(qk_chain *chain, const qk_backend *backend, int scale, int zero_point) {
   const qk_array *operands = chain->job.operands;
   const qk_type from = operands[1].type, to = operands[0].type, code = qk_is_float(to) ? from : to,
                 real = qk_is_float(to) ? to : from;
-  if (chain->job.program != &chain->program || qk_size(code) != 1 || code == QK_BOOL || real > QK_BF16) return;
+  if (qk_size(code) != 1 || code == QK_BOOL || real > QK_BF16) return;
   if (qk_chain_is_constant(chain, scale)) return;  // the store may have turned it into its reciprocal
   chain->program.groups = (qk_groups){
       1, scale, zero_point, from, to, operands[scale].type, zero_point ? operands[zero_point].type : QK_S32};

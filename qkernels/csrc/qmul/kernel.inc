@@ -14,6 +14,7 @@ typedef struct {
 
 typedef struct {
   bool adds, plain, per_element;
+  bool all_unsigned;
 } variant;
 
 QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const char *first, const char *second) {
@@ -52,7 +53,7 @@ QK_INLINE void run_row(variant is, constants *c, const qk_stream *streams, ptrdi
 #define EACH_VECTOR \
   for (; col + VBYTES <= cols; col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step)
 #define COMPUTE \
-  compute(is, c, v_load(lhs), v_load(rhs), first + (is.per_element ? 4 * col : 0), \
+  compute(is, c, v_load_once(lhs), v_load_once(rhs), first + (is.per_element ? 4 * col : 0), \
           second + (is.per_element ? 4 * col : 0))
   if (streams[QK_QMUL_RESULT].far) EACH_VECTOR {
       __builtin_prefetch(lhs + input[0].far * QK_PREFETCH_AHEAD);
@@ -82,18 +83,19 @@ QK_INLINE void run_row(variant is, constants *c, const qk_stream *streams, ptrdi
 
 QK_INLINE void run_rows(variant is, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows,
                         ptrdiff_t cols) {
-#define SIDE(i) prepare_side(program->is_signed[i], program->zero_point[i])
+#define SIDE(i) prepare_side(!is.all_unsigned && program->is_signed[i], program->zero_point[i])
   constants c = {.result = SIDE(QK_QMUL_RESULT), .lhs = SIDE(QK_QMUL_LHS), .rhs = SIDE(QK_QMUL_RHS)};
 #undef SIDE
   for (; rows--; qk_next_row(streams, is.adds ? 5 : 4)) run_row(is, &c, streams, cols);
 }
 
 QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
-  bool plain = true;
-  for (int i = 0; i < 3; i++) plain &= program->is_signed[i] && !program->zero_point[i];
-#define RUN(plain, per_element) run_rows((variant){adds, plain, per_element}, program, streams, rows, cols)
+  bool plain = true, all_unsigned = true;
+  for (int i = 0; i < 3; i++)
+    plain &= program->is_signed[i] && !program->zero_point[i], all_unsigned &= !program->is_signed[i];
+#define RUN(...) run_rows((variant){adds, __VA_ARGS__}, program, streams, rows, cols)
   if (streams[QK_QMUL_MULTIPLIER].splat)
-    plain ? RUN(true, false) : RUN(false, false);
+    plain ? RUN(true, false) : all_unsigned ? RUN(false, false, true) : RUN(false, false);
   else
     plain ? RUN(true, true) : RUN(false, true);
 #undef RUN

@@ -62,6 +62,7 @@ uint32_t qk_cpu_features(const qk_cpu_report *cpu) {
       [QK_FEATURE_avx512vl] = zmm && bit(cpu->leaf7_ebx, 31),
       [QK_FEATURE_avx512_vnni] = zmm && bit(cpu->leaf7_ecx, 11),
       [QK_FEATURE_avx512_bf16] = zmm && bit(cpu->leaf7_1_eax, 5),
+      [QK_FEATURE_avx512vbmi] = zmm && bit(cpu->leaf7_ecx, 1),
       [QK_FEATURE_neon] = bit(cpu->hwcap, ASIMD),
       [QK_FEATURE_dotprod] = armv8_1 && bit(cpu->hwcap, ASIMDDP),
       [QK_FEATURE_i8mm] = armv8_1 && bit(cpu->hwcap2, I8MM),

@@ -1,0 +1,54 @@
+// Where only one byte varies along a row, a chain runs once on all 256 bytes, and the row goes through that table.
+// The including file has picked a vocabulary, and defined KERNELS and COST.
+#include "qkernels/binary.h"
+
+enum { TABLES = 8 };  // made at once, where each row has its own
+
+QK_INLINE void map_row(const uint8_t *source, char *to, const char *from, ptrdiff_t cols, bool far, bool past_cache) {
+  vi32 table[256 / VBYTES];  // a copy can stay in registers
+  QK_UNROLL for (int i = 0; i < 256 / VBYTES; i++) table[i] = v_load(source + i * VBYTES);
+#define FIND(bytes) v_lookup((const uint8_t *)table, bytes)
+  if (cols < VBYTES) return v_store_short(to, FIND(v_load_short(from, cols)), cols);
+  // The ends overlap the aligned vectors. They are read first, in case this is in place.
+  const vi32 first = FIND(v_load_once(from)), last = FIND(v_load_once(from + cols - VBYTES));
+  ptrdiff_t col = -(uintptr_t)to % VBYTES;
+  const bool has_head = col;
+  for (; far && col + VBYTES <= cols; col += VBYTES) {
+    __builtin_prefetch(from + col + QK_PREFETCH_AHEAD);
+    past_cache ? v_stream(to + col, FIND(v_load_once(from + col))) : v_store(to + col, FIND(v_load_once(from + col)));
+  }
+  for (; col + VBYTES <= cols; col += VBYTES) v_store(to + col, FIND(v_load_once(from + col)));
+#undef FIND
+  if (has_head) v_store(to, first);
+  if (col < cols) v_store(to + cols - VBYTES, last);
+}
+
+static void run(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  const qk_program *program = code;
+  const qk_lookup *lookup = &program->lookup;
+  const qk_stream result = streams[0], input = streams[lookup->input];
+  bool suits = !input.splat, shared = true;
+  for (int i = 1; i < program->streams; i++)
+    if (i != lookup->input) suits &= streams[i].splat, shared &= !streams[i].row_stride;
+  if (!suits || (shared ? rows * cols : cols) < lookup->shortest) return lookup->direct(code, streams, rows, cols);
+
+#define FOUR(n) n, n + 1, n + 2, n + 3
+#define SIXTEEN(n) FOUR(n), FOUR(n + 4), FOUR(n + 8), FOUR(n + 12)
+#define SIXTY_FOUR(n) SIXTEEN(n), SIXTEEN(n + 16), SIXTEEN(n + 32), SIXTEEN(n + 48)
+  _Alignas(QK_LINE) static const uint8_t bytes[256] = {SIXTY_FOUR(0), SIXTY_FOUR(64), SIXTY_FOUR(128), SIXTY_FOUR(192)};
+  _Alignas(QK_LINE) uint8_t tables[TABLES][256];
+  for (ptrdiff_t row = 0; row < rows; row++) {
+    if (shared ? !row : row % TABLES == 0) {
+      qk_stream all_bytes[QK_MAX_STREAMS];
+      for (int i = 1; i < program->streams; i++)
+        all_bytes[i] = (qk_stream){streams[i].data + row * streams[i].row_stride, 0, streams[i].row_stride, true};
+      all_bytes[0] = (qk_stream){(char *)tables, 1, 256};
+      all_bytes[lookup->input] = (qk_stream){(char *)bytes, 1, 0};
+      lookup->direct(code, all_bytes, shared ? 1 : QK_MIN(TABLES, rows - row), 256);
+    }
+    map_row(tables[shared ? 0 : row % TABLES], result.data + row * result.row_stride,
+            input.data + row * input.row_stride, cols, input.far, result.past_cache);
+  }
+}
+
+const qk_lookup_kernels KERNELS = {run, COST};
