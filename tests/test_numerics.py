@@ -235,3 +235,16 @@ def test_saturation_is_dropped_only_where_it_cannot_happen(backend):
             for steps in ([("mul", x[:, None]), ("shl", count)], [("shl", count), ("add", 2**30), ("sub", x[:, None])]):
                 got = qk.unary(steps[0], x, post_ops=steps[1:], out_dtype=np.int32)
                 assert_same(got, ref.store(ref.chain(ref.lanes(x), steps), np.int32))
+
+
+@pytest.mark.parametrize("types", [(i8, i8, i8), (u8, u8, u8), (u8, i8, i8)])
+def test_products_are_rounded_twice_whatever_the_multiplier(backend, types):
+    """About one multiplier in ten has a product that a fused multiply-add would round the other way."""
+    rng, codes = np.random.default_rng(0), np.arange(256, dtype=u8)
+    lhs, rhs = np.repeat(codes, 256).view(types[0]), np.tile(codes, 256).view(types[1])
+    drawn = rng.choice([-1, 1], int(60 * EFFORT)) * 10 ** rng.uniform(-3.5, 0, int(60 * EFFORT))
+    for scale in [0.01, 0.1, 2.0**-7, 0.0, 1e-40, 0.4899, 0.51, *drawn.tolist()]:
+        zeros = [0, 0, 0] if len(set(types)) == 1 and rng.random() < 0.6 else rng.integers(0, 128, 3).tolist()
+        keywords = dict(zip(("lhs_zero_point", "rhs_zero_point", "res_zero_point"), zeros, strict=True))
+        got = qk.ele_qmul(lhs, rhs, scale, 1.0, 1.0, **keywords, out_dtype=types[2])
+        assert_same(got, ref.ele_q("mul", lhs, rhs, [scale, 1.0, 1.0], zeros, types[2]), scale)

@@ -10,7 +10,6 @@ typedef __m256i native;
 QK_INLINE vi32 permute(vi32 v, vi32 from) { return (vi32)_mm256_permutevar8x32_epi32((native)v, (native)from); }
 QK_INLINE vi32 order_two(vi32 v) { return (vi32)_mm256_permute4x64_epi64((native)v, 0xd8); }
 QK_INLINE vi32 order_four(vi32 v) { return permute(v, (vi32){0, 4, 1, 5, 2, 6, 3, 7}); }
-QK_INLINE vi32 unorder_four(vi32 v) { return permute(v, (vi32){0, 2, 4, 6, 1, 3, 5, 7}); }
 QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32){a, b, c, d, a, b, c, d}; }
 QK_INLINE vi32 load_twice(const void *from) { return (vi32)_mm256_broadcastsi128_si256(_mm_loadu_si128(from)); }
 

@@ -91,14 +91,16 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
 #define IS_SPLAT(k, step) &&(!SIZE_OF_##step || streams[fused->slots[k]].splat == (k > 0))
 #define HOLD(k, step) \
   qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
+  rows_are_alike &= !SIZE_OF_##step || !s##k.splat || !s##k.row_stride; \
   if ((int)KEY_OF_##step == KEY_OF_quantize) { \
     zero_point = v_splat(streams[fused->zero_point].data, 4); \
     if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
   }
 #define START(k, step) \
-  const cursor c##k = start(&s##k, SIZE_OF_##step, buffers[k], k && splats, splats, factors); \
+  cursor c##k = start(&s##k, SIZE_OF_##step, buffers[k], k && splats, splats, factors); \
   s##k.data += s##k.row_stride; \
   if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), zero_point);
+#define ADVANCE(k, step) c##k.at += s##k.row_stride;
 #define APPLY(k, step) \
   if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
   step_##step(value, c##k, col, &q); \
@@ -124,6 +126,7 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     const bool realigns = out.rewritable && cols >= (widest > 1 ? 8 : 32) * block; \
     vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
     const float *factors = NULL; \
+    bool rows_are_alike = !out.far && (!realigns || out.row_stride * widest / size % VBYTES == 0); \
     EACH_STEP(HOLD, from, __VA_ARGS__) \
     for (char *result = out.data; rows--; result += out.row_stride) { \
       vi32 buffers[1 + QK_FUSED_STEPS][vectors], value[vectors]; \
@@ -142,7 +145,10 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
       col = head ? 0 : QK_MIN(next, cols - block); \
       for (next += head ? 0 : block;; col = QK_MIN(next, cols - block), next += block) { \
         RUN_BLOCK(false, to, from, __VA_ARGS__) \
-        if (next >= cols) break; \
+        if (next < cols) continue; \
+        if (splats || head || !rows || !rows_are_alike) break; \
+        EACH_STEP(ADVANCE, from, __VA_ARGS__) \
+        rows--, result += out.row_stride, next = 0; \
       } \
     } \
   } \

@@ -131,7 +131,7 @@ static ptrdiff_t pattern_length(const qk_plan *plan, ptrdiff_t budget) {
   for (ptrdiff_t block = WHOLE_BLOCKS; block >= QK_LINE; block /= 2) {
     ptrdiff_t length = plan->period * QK_MAX(1, block / power_of_two);
     if (length > QK_MAX(budget, LONGEST_PATTERN)) continue;
-    while (length * 2 <= budget && length * length < 16 * plan->span) length *= 2;
+    while (length * 4 <= budget && length * length < 16 * plan->span) length *= 2;
     return length;
   }
   return 0;

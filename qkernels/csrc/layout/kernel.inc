@@ -74,25 +74,12 @@ QK_INLINE void splat_rows(int size, const loops *restrict l, char *dense, char *
   }
 }
 
-// Transposes the square that each 16 bytes of 16 / size vectors form.
-QK_INLINE void transpose_squares(int size, vi32 *v) {
-  const int side = 16 / size;
-  vi32 zipped[16];
-  QK_UNROLL for (int round = 1; round < side; round *= 2) {
-    QK_UNROLL for (int i = 0; i < side / 2; i++) {
-      zipped[2 * i] = v_zip_low(v[i], v[i + side / 2], size);
-      zipped[2 * i + 1] = v_zip_high(v[i], v[i + side / 2], size);
-    }
-    QK_UNROLL for (int i = 0; i < side; i++) v[i] = zipped[i];
-  }
-}
-
 // Reads 16 bytes down each of VBYTES / size columns, and writes a vector of 16 / size rows.
 QK_INLINE void transpose_wide_block(int size, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride) {
   const int side = 16 / size;
   vi32 v[16];
   QK_UNROLL for (int i = 0; i < side; i++) v[i] = v_load_apart(from + i * col_stride, side * col_stride);
-  transpose_squares(size, v);
+  v_transpose_squares(size, v);
   QK_UNROLL for (int i = 0; i < side; i++) v_store(to + i * pitch, v[i]);
 }
 
@@ -105,7 +92,7 @@ QK_INLINE void transpose_block(int size, char *to, ptrdiff_t pitch, const char *
     const char *column = from + QK_MIN(i, cols - 1) * col_stride;
     v[i] = rows * size < VBYTES ? v_load_short(column, rows * size) : v_load(column);
   }
-  transpose_squares(size, v);
+  v_transpose_squares(size, v);
   QK_UNROLL for (int i = 0; i < side; i++) v_store_apart(to + i * pitch, side * pitch, v[i]);
 }
 

@@ -1,24 +1,26 @@
 // The loops of ele_qmul and ele_qadd. The including file has defined KERNELS and, for its ISA:
 //   side, prepare_side(is_signed, zero_point)   what a tensor's type and zero point take in registers
-//   centre(bytes, side, to)          the VBYTES differences from the zero point, as four float vectors
+//   centre(bytes, side, to)          the VBYTES differences from the zero point, as four float vectors, in any order
 //   multiply_centred(a, b, a_side, b_side, to)  the products of those differences, likewise
-//   in_order(bytes)                  makes those vectors hold consecutive elements, which they otherwise need not
-//   pack_result(four, side, ordered) adds the zero point and saturates; `ordered` says that in_order was used
+//   load_like_centred(floats, to)    with REORDERS: VBYTES floats, in that order
+//   pack_result(four, side)          adds the zero point, saturates and restores the order
+//   pack_low_halves(four, side)      with ROUNDS_BY_FMA: the same for 16-bit values that include the zero point
 // The `plain` flag of these promises int8 without a zero point.
 #include "qkernels/qmul.h"
 
+enum { MOST_SPREAD = 2048 };  // multipliers that are put in order at once
+
 typedef struct {
   side result, lhs, rhs;
-  vf32 multiplier[2];
+  vf32 multiplier[2], rounder;
 } constants;
 
 typedef struct {
-  bool adds, plain, per_element;
-  bool all_unsigned;
+  bool adds, plain, all_unsigned, per_element, rounds_once;
 } variant;
 
-QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const char *first, const char *second) {
-  if (is.per_element) lhs = in_order(lhs), rhs = in_order(rhs);
+// `spread` has the multipliers of these elements, those of the right side MOST_SPREAD later.
+QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const float *spread) {
   vf32 a[4], b[4];
   if (is.adds) {
     centre(lhs, &c->lhs, a, is.plain);
@@ -27,77 +29,136 @@ QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const
     multiply_centred(lhs, rhs, &c->lhs, &c->rhs, a, is.plain);
   }
   vi32 rounded[4];
+#ifdef ROUNDS_BY_FMA
+  if (is.rounds_once) {
+    QK_UNROLL for (int i = 0; i < 4; i++) rounded[i] = (vi32)v_fma(a[i], c->multiplier[0], c->rounder);
+    return pack_low_halves(rounded, &c->result, is.plain);
+  }
+#endif
   QK_UNROLL for (int i = 0; i < 4; i++) {
-    vf32 value = a[i] * (is.per_element ? (vf32)v_load(first + i * VBYTES) : c->multiplier[0]);
-    if (is.adds) value += b[i] * (is.per_element ? (vf32)v_load(second + i * VBYTES) : c->multiplier[1]);
+    vf32 value = a[i] * (is.per_element ? (vf32)v_load(spread + i * LANES) : c->multiplier[0]);
+    if (is.adds) value += b[i] * (is.per_element ? (vf32)v_load(spread + MOST_SPREAD + i * LANES) : c->multiplier[1]);
     rounded[i] = v_round(value);
   }
-  return pack_result(rounded, &c->result, is.plain, is.per_element);
+  return pack_result(rounded, &c->result, is.plain);
 }
 
-QK_INLINE void run_row(variant is, constants *c, const qk_stream *streams, ptrdiff_t cols) {
-  char *result = streams[QK_QMUL_RESULT].data;
-  qk_stream input[2] = {streams[QK_QMUL_LHS], streams[QK_QMUL_RHS]};
+QK_INLINE char *element(const qk_stream *stream, ptrdiff_t row, ptrdiff_t col) {
+  return stream->data + row * stream->row_stride + col * stream->step;
+}
+
+QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams, ptrdiff_t row, ptrdiff_t first,
+                       ptrdiff_t cols, const float *spread) {
+  char *result = element(&streams[QK_QMUL_RESULT], row, first);
+  const qk_stream *input = streams + QK_QMUL_LHS;
+  const char *lhs = element(&input[0], row, first), *rhs = element(&input[1], row, first);
   vi32 splats[2];
-  for (int i = 0; i < 2; i++) {
-    splats[i] = v_splat(input[i].data, 1);
-    if (input[i].splat) input[i].data = (char *)&splats[i];
-  }
-  const char *first = streams[QK_QMUL_MULTIPLIER].data,
-             *second = is.adds ? streams[QK_QMUL_RHS_MULTIPLIER].data : first;
-  c->multiplier[0] = (vf32)v_splat(first, 4);
-  c->multiplier[1] = (vf32)v_splat(second, 4);
-  const char *lhs = input[0].data, *rhs = input[1].data;
-  const bool past_cache = streams[QK_QMUL_RESULT].past_cache && (uintptr_t)result % QK_LINE == 0;
+  if (input[0].splat) splats[0] = v_splat(lhs, 1), lhs = (char *)&splats[0];
+  if (input[1].splat) splats[1] = v_splat(rhs, 1), rhs = (char *)&splats[1];
+  const ptrdiff_t lhs_step = VBYTES * input[0].step, rhs_step = VBYTES * input[1].step;
   ptrdiff_t col = 0;
-#define EACH_VECTOR \
-  for (; col + VBYTES <= cols; col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step)
-#define COMPUTE \
-  compute(is, c, v_load_once(lhs), v_load_once(rhs), first + (is.per_element ? 4 * col : 0), \
-          second + (is.per_element ? 4 * col : 0))
-  if (streams[QK_QMUL_RESULT].far) EACH_VECTOR {
-      __builtin_prefetch(lhs + input[0].far * QK_PREFETCH_AHEAD);
-      __builtin_prefetch(rhs + input[1].far * QK_PREFETCH_AHEAD);
-      const vi32 bytes = COMPUTE;
-      past_cache ? v_stream(result + col, bytes) : v_store(result + col, bytes);
-    }
+#define ADVANCE col += VBYTES, lhs += lhs_step, rhs += rhs_step
+#define COMPUTE compute(is, c, v_load_once(lhs), v_load_once(rhs), spread + (is.per_element ? col : 0))
+  const bool past_cache = streams[QK_QMUL_RESULT].past_cache && (uintptr_t)result % QK_LINE == 0;
+  // So much arithmetic per line keeps the CPU from reaching far ahead by itself, even within the caches.
+  const ptrdiff_t ahead = streams[QK_QMUL_RESULT].far ? QK_PREFETCH_AHEAD : 1024;
   // Two vectors side by side keep more of the CPU busy than one long dependency chain.
-  for (; col + 2 * VBYTES <= cols; col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step) {
+  for (; col + 2 * VBYTES <= cols; ADVANCE) {
+    QK_UNROLL for (int line = 0; line < 2 * VBYTES; line += QK_LINE) {
+      __builtin_prefetch(lhs + ahead + line);
+      __builtin_prefetch(rhs + ahead + line);
+    }
     const vi32 earlier = COMPUTE;
-    col += VBYTES, lhs += VBYTES * input[0].step, rhs += VBYTES * input[1].step;
-    v_store(result + col, COMPUTE);
-    v_store(result + col - VBYTES, earlier);
+    ADVANCE;
+    const vi32 later = COMPUTE;
+    if (__builtin_expect(past_cache, 0))
+      v_stream(result + col - VBYTES, earlier), v_stream(result + col, later);
+    else
+      v_store(result + col - VBYTES, earlier), v_store(result + col, later);
   }
-  EACH_VECTOR v_store(result + col, COMPUTE);
+  if (col + VBYTES <= cols) v_store(result + col, COMPUTE), ADVANCE;
 #undef COMPUTE
-#undef EACH_VECTOR
-  if (col == cols) return;
+#undef ADVANCE
   const ptrdiff_t rest = cols - col;
-  vi32 padded[2][4];
-  if (is.per_element) v_pad(padded[0], 4, first + 4 * col, 4 * rest);
-  if (is.per_element && is.adds) v_pad(padded[1], 4, second + 4 * col, 4 * rest);
-  v_store_short(result + col,
-                compute(is, c, v_load_short(lhs, rest), v_load_short(rhs, rest), (char *)padded[0], (char *)padded[1]),
-                rest);
+  if (rest)
+    v_store_short(result + col,
+                  compute(is, c, v_load_short(lhs, rest), v_load_short(rhs, rest), spread + (is.per_element ? col : 0)),
+                  rest);
 }
 
-QK_INLINE void run_rows(variant is, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows,
-                        ptrdiff_t cols) {
+#ifndef REORDERS
+QK_INLINE void load_like_centred(const char *floats, vi32 to[4]) { memcpy(to, floats, 4 * VBYTES); }
+#endif
+
+static void spread_multipliers(float *to, const char *from, ptrdiff_t count) {
+  for (ptrdiff_t i = 0; i < count; i += VBYTES) {
+    vi32 padded[4];
+    if (count - i < VBYTES) v_pad(padded, 4, from + 4 * i, 4 * (count - i));
+    load_like_centred(count - i < VBYTES ? (const char *)padded : from + 4 * i, (vi32 *)(to + i));
+  }
+}
+
+QK_INLINE void run_rows(variant is, const qk_qmul_program *program, const qk_stream *streams, ptrdiff_t rows,
+                        ptrdiff_t cols, float *spread) {
 #define SIDE(i) prepare_side(!is.all_unsigned && program->is_signed[i], program->zero_point[i])
   constants c = {.result = SIDE(QK_QMUL_RESULT), .lhs = SIDE(QK_QMUL_LHS), .rhs = SIDE(QK_QMUL_RHS)};
 #undef SIDE
-  for (; rows--; qk_next_row(streams, is.adds ? 5 : 4)) run_row(is, &c, streams, cols);
+  const bool flips_result = !is.plain && program->is_signed[QK_QMUL_RESULT];
+  c.rounder = v_float(ROUNDER + (float)(program->zero_point[QK_QMUL_RESULT] + 128 * flips_result));
+  const qk_stream *multipliers = streams + QK_QMUL_MULTIPLIER;
+  for (ptrdiff_t first = 0, width = is.per_element ? MOST_SPREAD : cols; first < cols; first += width)
+    for (ptrdiff_t row = 0, count = QK_MIN(width, cols - first); row < rows; row++) {
+      for (int i = 0; i <= is.adds; i++) {
+        const char *at = element(&multipliers[i], row, first);
+        if (!is.per_element) c.multiplier[i] = (vf32)v_splat(at, 4);
+        if (is.per_element && (!row || multipliers[i].row_stride))
+          spread_multipliers(spread + i * MOST_SPREAD, at, count);
+      }
+      run_row(is, &c, streams, row, first, count, spread);
+    }
+}
+
+// One fused multiply-add can scale a product, round it and add the zero point. The specified float32 rounding in
+// between matters only to the products nearest a tie. For most multipliers, it or a neighbour gets those right too.
+static bool find_fused_multiplier(const qk_qmul_program *program, const qk_stream *stream, float *found) {
+#ifdef ROUNDS_BY_FMA
+  const vf32 multiplier = (vf32)v_splat(stream->data, 4), reciprocal = 1 / multiplier;
+  const int32_t zero_point = program->zero_point[QK_QMUL_RESULT];
+  if (stream->row_stride || !(v_abs(multiplier)[0] < 0.49f)) return false;  // the result must fit 16 bits
+  for (int attempt = 0; attempt < 3; attempt++) {
+    const vf32 candidate = (vf32)((vi32)multiplier + (attempt < 2 ? attempt : -1));
+    vi32 agree = v_int(-1);
+    vf32 tie;
+    for (int i = 0; i < LANES; i++) tie[i] = (float)i - 255.5f;
+    for (int i = 0; i < 512; i += LANES, tie += (float)LANES) {
+      const vf32 product = v_to_float(v_round(tie * reciprocal));
+      const vi32 once = (vi32)v_fma(product, candidate, v_float(ROUNDER + (float)zero_point)) - ROUNDER_BITS;
+      agree &= (once == v_round(product * multiplier) + zero_point) | (v_abs(product) > 255 * 255);
+    }
+    *found = candidate[0];
+    if (v_all_differ(agree, 0)) return true;
+  }
+#endif
+  return false;
 }
 
 QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   bool plain = true, all_unsigned = true;
-  for (int i = 0; i < 3; i++)
-    plain &= program->is_signed[i] && !program->zero_point[i], all_unsigned &= !program->is_signed[i];
-#define RUN(...) run_rows((variant){adds, __VA_ARGS__}, program, streams, rows, cols)
-  if (streams[QK_QMUL_MULTIPLIER].splat)
-    plain ? RUN(true, false) : all_unsigned ? RUN(false, false, true) : RUN(false, false);
+  for (int i = 0; i < 3; i++) {
+    plain &= program->is_signed[i] && !program->zero_point[i];
+    all_unsigned &= !program->is_signed[i];
+  }
+  _Alignas(QK_LINE) float spread[2 * MOST_SPREAD];
+#define RUN(...) run_rows((variant){adds, __VA_ARGS__}, program, streams, rows, cols, spread)
+#define BY_TYPES(...) \
+  plain ? RUN(true, false, __VA_ARGS__) : all_unsigned ? RUN(false, true, __VA_ARGS__) : RUN(false, false, __VA_ARGS__)
+  if (!streams[QK_QMUL_MULTIPLIER].splat)
+    BY_TYPES(.per_element = true);
+  else if (!adds && rows * cols >= 8192 && find_fused_multiplier(program, &streams[QK_QMUL_MULTIPLIER], spread))
+    streams[QK_QMUL_MULTIPLIER].data = (char *)spread, BY_TYPES(.rounds_once = true);
   else
-    plain ? RUN(true, true) : RUN(false, true);
+    BY_TYPES(.rounds_once = false);
+#undef BY_TYPES
 #undef RUN
 }
 

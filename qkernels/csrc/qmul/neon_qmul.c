@@ -10,8 +10,6 @@ QK_INLINE side prepare_side(bool is_signed, int zero_point) {
   return (side){vdupq_n_u8(is_signed ? 128 : 0), vdupq_n_u8((uint8_t)(zero_point + (is_signed ? 128 : 0)))};
 }
 
-QK_INLINE vi32 in_order(vi32 bytes) { return bytes; }
-
 QK_INLINE int16x8_t centre_words(vi32 bytes, const side *s, int half, bool plain) {
   if (plain) return half ? vmovl_high_s8((int8x16_t)bytes) : vmovl_s8(vget_low_s8((int8x16_t)bytes));
   const uint8x16_t flipped = (uint8x16_t)bytes ^ s->flip;
@@ -41,7 +39,7 @@ QK_INLINE void multiply_centred(vi32 a, vi32 b, const side *a_side, const side *
   }
 }
 
-QK_INLINE vi32 pack_result(const vi32 v[4], const side *s, bool plain, bool ordered) {
+QK_INLINE vi32 pack_result(const vi32 v[4], const side *s, bool plain) {
   if (plain) return v_pack_s8(v);
   const vi32 zero_point = (vi32)vmovl_high_u8(s->zero_point);
   const int16x8_t low = (int16x8_t)v_add_S16(v_pack_s16(v[0], v[1]), zero_point);
