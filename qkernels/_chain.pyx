@@ -7,10 +7,9 @@ from qkernels cimport _parameters as parameters
 from qkernels._arrays cimport as_array, as_dtype, element_type, result_type, scan, type_dtype, type_name
 from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_POST_OPS, QK_NO_SLOT, QK_NO_TYPE,
                           QK_PUBLIC_STEP_COUNT, QK_S16, QK_S32, QK_S8, QK_STEP_max, QK_STEP_min, QK_STEP_mul,
-                          QK_STEP_rescale_single, QK_STEP_round, QK_STEP_shl, QK_STEP_shr, QK_U16, QK_U8, qk_array,
-                          qk_chain_apply, qk_chain_finish, qk_chain_integer, qk_chain_is_float, qk_chain_load,
-                          qk_chain_step, qk_chain_store, qk_is_comparison, qk_is_float, qk_range, qk_size, qk_steps,
-                          qk_type_range)
+                          QK_STEP_round, QK_STEP_shl, QK_STEP_shr, QK_U16, QK_U8, qk_array, qk_chain_apply,
+                          qk_chain_finish, qk_chain_is_float, qk_chain_load, qk_chain_rescale, qk_chain_store,
+                          qk_is_comparison, qk_is_float, qk_range, qk_size, qk_steps, qk_type_range)
 
 from qkernels._interop import to_writable_array
 
@@ -88,9 +87,10 @@ cdef int rescale(Call call, int multiplier, int shift, int zero_point, rounding)
     if not isinstance(rounding, str) or rounding not in ROUNDINGS:
         raise ValueError(f"rounding is {rounding!r}; it must be one of {', '.join(ROUNDINGS)}")
     require_integers(call, "rescale", QK_NO_SLOT)
-    cdef int step = QK_STEP_rescale_single + ROUNDINGS.index(rounding)
     call.compared = False
-    qk_chain_step(call.chain, <qk_step>step, multiplier, shift, zero_point or qk_chain_integer(call.chain, 0))
+    call.prefer_lanes(multiplier, False)
+    call.prefer_lanes(shift, False)
+    qk_chain_rescale(call.chain, ROUNDINGS.index(rounding), multiplier, shift, zero_point)
     return 0
 
 

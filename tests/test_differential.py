@@ -216,7 +216,7 @@ def test_requantize(backend):
         axis = int(rng.integers(len(shape))) if shape else None
         acc = values(rng, shape, pick(rng, [np.int32, *INTEGERS]))
         multiplier = parameter(rng, shape, axis, lambda s, rng=rng: np.abs(values(rng, s, np.int64)).clip(0, 2**31 - 1))
-        shift = parameter(rng, shape, axis, lambda s, rng=rng: np.asarray(rng.integers(1, 63, s)))
+        shift = parameter(rng, shape, axis, lambda s, rng=rng: np.asarray(rng.integers(pick(rng, [1, 32, 33]), 63, s)))
         zero = parameter(rng, shape, axis, zero_points(rng, dtype))
         exact = ref.fixed_point(acc, multiplier[1], shift[1], rounding) + ref.lanes(zero[1])
         want = ref.store(ref.saturate(exact), dtype)

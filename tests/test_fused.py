@@ -73,3 +73,15 @@ def test_a_table_for_each_row(matmul_backend, dtype):
             assert_same(qk.binary("mul", factors, x, post_ops=steps, out_dtype=dtype), want)
             assert_same(qk.binary("mul", x, factors, post_ops=steps, out=x), want)
         assert calls[-1].kernel == "lookup"
+
+
+@pytest.mark.parametrize("rounding", ["single", "double", "double_up"])
+def test_requantizing_with_the_usual_shifts(backend, rounding):
+    rng = np.random.default_rng(0)
+    for shift, shape, (dtype, zero_point) in itertools.product(
+        [33, 34, 40, 62], [(), (64,)], [(np.int8, 0), (np.int8, -3), (np.uint8, 130), (np.int32, 2**31 - 5)]
+    ):
+        acc = np.concatenate([values(rng, (20, 64), np.int32), rng.integers(-600, 600, (20, 64), np.int32)])
+        multiplier = rng.choice([2**30, 2**31 - 1, 2**30 + 1, 1500000000], shape).astype(np.int32)
+        want = ref.store(ref.saturate(ref.fixed_point(acc, multiplier, shift, rounding) + zero_point), dtype)
+        assert_same(qk.requantize(acc, multiplier, shift, zero_point, rounding=rounding, out_dtype=dtype), want)

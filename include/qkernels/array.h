@@ -36,6 +36,7 @@ typedef struct {
   int64_t low, high;
 } qk_range;
 
+QK_INLINE bool qk_within(qk_range inner, qk_range outer) { return inner.low >= outer.low && inner.high <= outer.high; }
 QK_INLINE bool qk_is_float(qk_type type) { return type <= QK_F64; }
 
 QK_INLINE int qk_size(qk_type type) {

@@ -120,6 +120,8 @@ QK_INLINE bool qk_chain_is_constant(const qk_chain *chain, int slot) {
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point);
 void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int third);
 void qk_chain_apply(qk_chain *chain, qk_step step, int slot);  // a step with at most one operand
+// `rounding` counts single, double and double_up from 0.
+void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point);
 void qk_chain_store(qk_chain *chain, int scale, int zero_point);
 // Picks the kernel for a stored chain whose job has its shape, and returns the kernel's name.
 const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend);

@@ -52,6 +52,10 @@
   X(rescale_single, 3, HEAVY, NONE) \
   X(rescale_double, 3, HEAVY, NONE) \
   X(rescale_double_up, 3, HEAVY, NONE) \
+  X(high_single, 1, LIGHT, NONE) \
+  X(high_double, 1, LIGHT, NONE) \
+  X(high_double_up, 1, LIGHT, NONE) \
+  X(finish_shift, 1, LIGHT, NONE) \
   X(to_float, 0, LIGHT, NONE) \
   X(add_to_float, 1, HEAVY, NONE) \
   X(sub_to_float, 1, HEAVY, NONE) \

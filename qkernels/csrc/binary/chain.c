@@ -10,8 +10,6 @@ const qk_step_info qk_steps[QK_STEP_COUNT] = {QK_STEPS(X)};
 
 static const qk_range ANY_INT32 = {INT32_MIN, INT32_MAX};
 
-static bool within(qk_range inner, qk_range outer) { return inner.low >= outer.low && inner.high <= outer.high; }
-
 void qk_chain_init(qk_chain *chain) {
   qk_job_init(&chain->job);
   chain->job.count = 1;
@@ -94,7 +92,7 @@ static qk_range product_range(qk_range a, qk_range b) {
 // Updates the value's range for an integer step, and returns the cheapest step that is right for it.
 static qk_step bound_step(qk_chain *chain, qk_step step, int slot) {
   const qk_range a = chain->range, b = slot == QK_NO_SLOT ? a : chain->ranges[slot];
-  const bool plain_count = within(b, (qk_range){0, 31});
+  const bool plain_count = qk_within(b, (qk_range){0, 31});
   qk_range result = ANY_INT32;
   qk_step small = step;
   switch (step) {
@@ -104,6 +102,7 @@ static qk_step bound_step(qk_chain *chain, qk_step step, int slot) {
     case QK_STEP_min: result = (qk_range){QK_MIN(a.low, b.low), QK_MIN(a.high, b.high)}; break;
     case QK_STEP_max: result = (qk_range){QK_MAX(a.low, b.low), QK_MAX(a.high, b.high)}; break;
     case QK_STEP_relu: result = (qk_range){0, QK_MAX(a.high, 0)}; break;
+    case QK_STEP_finish_shift: result = (qk_range){-(1 << 30), 1 << 30}; break;
     case QK_STEP_shl:
       if (plain_count) result = product_range(a, (qk_range){1, 1ll << b.high}), small = QK_STEP_shl_small;
       break;
@@ -112,8 +111,8 @@ static qk_step bound_step(qk_chain *chain, qk_step step, int slot) {
       break;
     default: break;
   }
-  chain->range = within(result, ANY_INT32) ? result : ANY_INT32;
-  return within(result, ANY_INT32) ? small : step;
+  chain->range = qk_within(result, ANY_INT32) ? result : ANY_INT32;
+  return qk_within(result, ANY_INT32) ? small : step;
 }
 
 static int widening_opcode(const qk_chain *chain, qk_step step, int slot) {
@@ -149,13 +148,22 @@ void qk_chain_apply(qk_chain *chain, qk_step step, int slot) {
   qk_chain_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT);
 }
 
+void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point) {
+  if (chain->ranges[shift].low < 33)
+    return qk_chain_step(chain, QK_STEP_rescale_single + rounding, multiplier, shift,
+                         zero_point ? zero_point : qk_chain_integer(chain, 0));
+  qk_chain_apply(chain, QK_STEP_high_single + rounding, multiplier);
+  qk_chain_apply(chain, QK_STEP_finish_shift, shift);
+  if (zero_point) qk_chain_apply(chain, QK_STEP_add, zero_point);
+}
+
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
   emit(chain, QK_OP_LOAD + type_of(chain, slot), slot);
   chain->is_float = qk_chain_is_float(chain, slot);
   chain->range = chain->ranges[slot];
   const qk_range small = {INT16_MIN, UINT16_MAX};
   const bool wide =
-      !within(chain->range, small) || (zero_point != QK_NO_SLOT && !within(chain->ranges[zero_point], small));
+      !qk_within(chain->range, small) || (zero_point != QK_NO_SLOT && !qk_within(chain->ranges[zero_point], small));
   if (scale != QK_NO_SLOT && !wide) make_float(chain);  // the difference is then exact in floats too
   if (zero_point != QK_NO_SLOT)
     qk_chain_apply(chain, scale != QK_NO_SLOT && wide ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
@@ -204,7 +212,7 @@ void qk_chain_store(qk_chain *chain, int scale, int zero_point) {
   qk_type type = chain->job.operands[0].type;
   if (qk_is_float(type) || scale != QK_NO_SLOT) make_float(chain);
   if (type == QK_BOOL) {
-    if (chain->is_float || !within(chain->range, qk_type_range(QK_BOOL)))
+    if (chain->is_float || !qk_within(chain->range, qk_type_range(QK_BOOL)))
       qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
   } else if (chain->is_float && !qk_is_float(type)) {
     round_for_store(chain, qk_size(type), scale, zero_point);

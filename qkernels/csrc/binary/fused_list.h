@@ -10,6 +10,8 @@ ARITHMETIC(F32) ARITHMETIC(F16) ARITHMETIC(BF16) FLOAT_STEP(add, S32) FLOAT_STEP
 BARE_STEP(relu) BARE_STEP(round_small)
 INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
 INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
+INTEGER_STEP(high_single, S32) INTEGER_STEP(high_double, S32) INTEGER_STEP(high_double_up, S32)
+INTEGER_STEP(finish_shift, S32)
 QK_NARROW_STEPS(NARROW_STEP)
 #define ACTIVATIONS(X, ...) \
   X(exp, __VA_ARGS__) X(tanh, __VA_ARGS__) X(sigmoid, __VA_ARGS__) \
@@ -51,6 +53,10 @@ ACTIVATIONS(ACTIVATION_STEP, )
   LOOP(integer_##type, S32, integer_mul_small_S32, integer_shl_small_S32) \
   LOOP(integer_##type, type, integer_mul_small_S32, integer_shl_small_S32)
 
+#define REQUANTIZE(rounding) \
+  LOOP(integer_S32, S8, integer_high_##rounding##_S32, integer_finish_shift_S32) \
+  TO_BYTES(integer_S32, integer_high_##rounding##_S32, integer_finish_shift_S32, integer_add_small_S32)
+
 #define NARROW_LOAD_S8 narrow_1
 #define NARROW_LOAD_U8 narrow_1
 #define NARROW_LOAD_BOOL narrow_1
@@ -60,6 +66,6 @@ ACTIVATIONS(ACTIVATION_STEP, )
 
 #define FUSED_LOOPS \
   FROM_FLOAT(F32, S32) FROM_HALF(F16) FROM_HALF(BF16) FROM_BYTE(S8) FROM_BYTE(U8) FROM_INTEGER(S32) \
-  LOOP(integer_S32, S32, integer_add_S32) \
+  LOOP(integer_S32, S32, integer_add_S32) REQUANTIZE(single) REQUANTIZE(double) REQUANTIZE(double_up) \
   LOOP(narrow_1, S32) LOOP(narrow_2, S32) QK_NARROW_STEPS(NARROW_LOOP)
 // clang-format on

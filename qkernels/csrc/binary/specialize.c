@@ -13,9 +13,7 @@ static int narrow_opcode(qk_step step, qk_type type) {
 static bool fits(const qk_chain *chain, int slot, qk_type type) {
   if (slot >= QK_TEMPORARY) return false;
   if (!qk_chain_is_constant(chain, slot)) return chain->job.operands[slot].type == type;
-  const qk_range range = qk_type_range(type);
-  return !qk_chain_is_float(chain, slot) && chain->ranges[slot].low >= range.low &&
-         chain->ranges[slot].high <= range.high;
+  return !qk_chain_is_float(chain, slot) && qk_within(chain->ranges[slot], qk_type_range(type));
 }
 
 // Keeps 8- and 16-bit values in their own lanes. That saturates earlier than the store would, which is the same

@@ -135,23 +135,16 @@ QK_INLINE vi32 shr_half_even_i(vi32 a, vi32 n) {
 
 // Fixed point in 64 bits, on the even lanes. `nudge` is what the double roundings add when the shift is over 31.
 QK_INLINE vi64 widen_even(vi32 a) { return v_mul_even(a, v_int(1)); }
-QK_INLINE vi64 rounded_product(vi32 a, vi32 multiplier, vi32 shift, vi32 nudge) {
-  const vu64 half = ((vu64){0} + 1) << ((vu64)(shift - 1) & 63);
-  return v_mul_even(a, multiplier) + ((vi64)half + widen_even(nudge));
-}
-
 QK_INLINE vi64 rescale_even(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
-  return (rounded_product(a, multiplier, shift, nudge) >> ((vi64)shift & 63)) + widen_even(zero_point);
+  const vu64 half = ((vu64){0} + 1) << ((vu64)(shift - 1) & 63);
+  const vi64 rounded = v_mul_even(a, multiplier) + ((vi64)half + widen_even(nudge));
+  return (rounded >> ((vi64)shift & 63)) + widen_even(zero_point);
 }
 
 QK_INLINE vi32 high_halves(vu64 even, vu64 odd) { return (vi32)(even >> 32 | (odd & ~(uint64_t)UINT32_MAX)); }
 QK_INLINE vi32 odd_lanes(vi32 a) { return (vi32)((vu64)a >> 32); }
+
 QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
-  if (v_all_have(shift, 32)) {  // the usual case: all shifts are over 31, so only the high halves count
-    const vu64 even = (vu64)rounded_product(a, multiplier, shift, nudge);
-    const vu64 odd = (vu64)rounded_product(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(nudge));
-    return add_i(high_halves(even, odd) >> (shift - 32), zero_point);
-  }
   nudge &= shift > 31;
   const vu64 even = (vu64)rescale_even(a, multiplier, shift, zero_point, nudge);
   const vu64 odd = (vu64)rescale_even(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(zero_point),
@@ -160,12 +153,21 @@ QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi3
   return v_select(high == low >> 31, low, limit_toward(high));
 }
 
-QK_INLINE vi32 rescale_single_i(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point) {
-  return rescale(a, multiplier, shift, zero_point, v_int(0));
+// With the usual shifts, of 33 and over, only the product's high half counts, and `finish_shift` does the rest.
+QK_INLINE vi32 high_product(vi32 a, vi32 multiplier, vi32 nudge, bool varies) {
+  const vi64 same = (vi64){0} + nudge[0];
+  return high_halves(
+      (vu64)(v_mul_even(a, multiplier) + (varies ? widen_even(nudge) : same)),
+      (vu64)(v_mul_even(odd_lanes(a), odd_lanes(multiplier)) + (varies ? widen_even(odd_lanes(nudge)) : same)));
 }
-QK_INLINE vi32 rescale_double_i(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point) {
-  return rescale(a, multiplier, shift, zero_point, (a & INT32_MIN) | 1 << 30);  // -2^30 where negative
-}
-QK_INLINE vi32 rescale_double_up_i(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point) {
-  return rescale(a, multiplier, shift, zero_point, v_int(1 << 30));
-}
+QK_INLINE vi32 finish_shift_i(vi32 high, vi32 shift) { return ((high >> (shift - 33)) + 1) >> 1; }
+
+#define ROUNDING(name, nudge, varies) \
+  QK_INLINE vi32 rescale_##name##_i(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point) { \
+    return rescale(a, multiplier, shift, zero_point, nudge); \
+  } \
+  QK_INLINE vi32 high_##name##_i(vi32 a, vi32 multiplier) { return high_product(a, multiplier, nudge, varies); }
+ROUNDING(single, v_int(0), false)
+ROUNDING(double, (a & INT32_MIN) | 1 << 30, true)  // -2^30 where negative
+ROUNDING(double_up, v_int(1 << 30), false)
+#undef ROUNDING
