@@ -44,7 +44,7 @@ QK_INLINE void convert_four(qk_type from, qk_type to, qk_type code, char *result
     return store_block(result, value, vectors, to, false, false);
   }
   vi32 fixed[4];
-  if (!estimate_four(value, FOUR(factor), FOUR(addend), fixed))
+  if (!estimate_four(value, FOUR(factor), FOUR(addend), TIE_WINDOW, fixed))
     EACH(i) fixed[i] = to_top_half(quantize_exactly(value[i], (vf32)OF_ROW(scale, i), OF_ROW(zero_point, i)));
 #undef FOUR
 #undef OF_ROW

@@ -6,8 +6,9 @@ enum {
   WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
-  TRANSPOSED_BYTES = 256,        // of each row of a transposed operand, per tile
-  TRANSPOSED_COLS = 640,         // per tile, at most
+  TRANSPOSED_BYTES = 256,  // of each row of a transposed operand, per tile
+  TRANSPOSED_COLS = 640,   // per tile, at most
+  STAGGERED_COLS = 192,
   UNSTAGED_TILE = 4 << 10,       // elements
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
@@ -116,8 +117,7 @@ static bool fit_transposed(qk_plan *plan, qk_nest *nest, ptrdiff_t staged_bytes)
       const ptrdiff_t widest = QK_MAX(TRANSPOSED_COLS, plan->tile_cols / plan->tile_rows);
       plan->tile_cols = QK_MIN(plan->span, qk_round_up(qk_ceil_div(plan->span, qk_ceil_div(plan->span, widest)), 64));
       // Rows that are a large power of two apart in the buffer would push each other out of the cache.
-      if (plan->tile_cols * size(plan, i) % 1024 == 0 && plan->tile_rows > 8)
-        plan->tile_cols = QK_MIN(plan->tile_cols - 64, TRANSPOSED_COLS / 2);
+      if (plan->tile_cols * size(plan, i) % 1024 == 0 && plan->tile_rows > 8) plan->tile_cols = STAGGERED_COLS;
       plan->tile_rows = QK_MAX(1, QK_MIN(plan->tile_rows, most / (plan->tile_cols + plan->period)));
     }
     return true;
