@@ -18,7 +18,7 @@ from qkernels._c cimport (QK_LINE, QK_MAX_OPERANDS, QK_MAX_RANK, qk_align, qk_ar
                           qk_restore_mode, qk_round_up, qk_run_prepared, qk_runtime)
 from qkernels._call cimport ELEMENTS_WORTH_RELEASING_THE_GIL, Call, Observer, observe_next_call
 from qkernels._runtime cimport is_tracing, read_runtime
-from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_named, add_value, add_word, hash_of
+from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_values, hash_of
 
 import functools
 import types
@@ -159,8 +159,6 @@ cdef class Plan(Observer):
         self.length, self.operand_count, self.ndim = s.length, job.count, job.ndim
         self.releases_gil = elements >= ELEMENTS_WORTH_RELEASING_THE_GIL
         self.dtype = (<cnp.ndarray>call.result).descr
-        self.named = [<object>s.named[i] for i in range(s.named_count)]  # so that their addresses are not reused
-        self.named += [(<cnp.ndarray>s.arrays[i]).descr for i in range(s.array_count)]
         self.prepared = qk_prepare(&call.runtime, job)
         self.bytes = Plan.__basicsize__ + size + qk_prepared_bytes(self.prepared) if self.prepared else 0
         ADD(&bytes_in_use, self.bytes)
@@ -224,27 +222,35 @@ cdef struct RawCall:
 
 cdef inline int read_signature(Signature *s, function, const RawCall *raw) except -1:
     cdef qk_runtime runtime
-    cdef Py_ssize_t i, keywords = PyTuple_GET_SIZE(<object>raw.names) if raw.names else 0
+    cdef Py_ssize_t i, out = -1, keywords = PyTuple_GET_SIZE(<object>raw.names) if raw.names else 0
     cdef PyObject *name
     if keywords > MOST_WORDS // 2:
         return False
     read_runtime(&runtime)
-    s.length = s.array_count = s.named_count = 0
-    s.out = -1
-    add_named(s, <PyObject *>function)
-    add_word(s, <uintptr_t>runtime.backend)
-    add_word(s, raw.positional << 32 | keywords << 16 | runtime.threads)
-    cdef Py_ssize_t out = -1
+    s.array_count, s.out = 0, -1
+    s.words[0], s.words[1] = <uintptr_t><PyObject *>function, <uintptr_t>runtime.backend
+    s.words[2] = raw.positional << 32 | keywords << 16 | runtime.threads
     for i in range(keywords):
         name = PyTuple_GET_ITEM(<object>raw.names, i)
-        add_named(s, name)
-        out = raw.positional + i if name == <PyObject *>OUT else out
-    for i in range(raw.positional + keywords):
-        if i == out and cnp.PyArray_CheckExact(<object>raw.values[i]):
-            s.out = s.array_count
-        if not add_value(s, raw.values[i]):
-            return False
-    return True
+        s.words[3 + i], out = <uintptr_t>name, raw.positional + i if name == <PyObject *>OUT else out
+    cdef uint64_t *end = add_values(s, s.words + 3 + keywords, raw.values, raw.positional + keywords, out)
+    s.length = end - s.words if end else 0
+    return s.length
+
+
+cdef object without_arrays(value):
+    if type(value) is tuple:
+        return [without_arrays(item) for item in value]
+    return value.dtype if cnp.PyArray_CheckExact(value) else None if type(value) is list else value
+
+
+cdef list objects_named(function, const RawCall *raw, const Signature *s):
+    """All whose addresses are in the signature. While they live, no others can take those."""
+    names = <object>raw.names if raw.names else ()
+    cdef Py_ssize_t i
+    values = [<object>raw.values[i] for i in range(raw.positional + len(names))]
+    values += [<object>s.lists[i] for i in range(s.list_count)]
+    return [function, names, without_arrays(tuple(values))]
 
 
 cdef object call_afresh(function, const RawCall *raw, Plan observer):
@@ -262,7 +268,7 @@ cdef inline void put_back(Shelf *shelf, PyObject *plan) noexcept:
 cdef object record(function, const RawCall *raw, const Signature *s, Shelf *shelf):
     put_back(shelf, NULL)
     cdef Plan plan = Plan.__new__(Plan)
-    plan.signature = s
+    plan.signature, plan.named = s, objects_named(function, raw, s)
     result = call_afresh(function, raw, plan)
     if not 0 < plan.bytes <= MOST_BYTES // 32:
         return result

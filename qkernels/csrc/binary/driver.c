@@ -7,12 +7,13 @@
 typedef struct {
   qk_box box;
   int operand;
+  ptrdiff_t repeated_bytes;            // if the buffer only repeats these, from the operand's base; else 0
   ptrdiff_t steps_per_period, offset;  // the buffer's, in a thread's scratch
 } staging;
 
 // What a thread's buffer holds, so that a repeating operand is staged once.
 typedef struct {
-  const char *source;
+  const char *source, *buffer;
   ptrdiff_t periods, rows;
 } contents;
 
@@ -65,8 +66,9 @@ static void run_tile(const run *r, const place *at, ptrdiff_t begin, ptrdiff_t e
     // A repeating pattern is entered after the head, so we put that point on a cache line too.
     if (plan->only_patterns && at->head) buffer += -(at->head % plan->period * s->box.size) & (QK_LINE - 1);
     const ptrdiff_t staged_rows = row_strides[i] ? at->rows : 1;
-    if (s->box.is_result || held->source != source || held->periods < periods || held->rows < staged_rows) {
-      *held = (contents){source, flat_strides[i] ? periods : plan->periods_per_tile, staged_rows};
+    if (s->box.is_result || held->source != source || held->buffer != buffer || held->periods < periods ||
+        held->rows < staged_rows) {
+      *held = (contents){source, buffer, flat_strides[i] ? periods : plan->periods_per_tile, staged_rows};
       if (!s->box.is_result) move_tile(r, s, buffer, source, held->periods, held->rows);
     }
     streams[i].data = buffer + (begin - first * plan->period) * s->box.size;
@@ -90,9 +92,7 @@ static ptrdiff_t locate(const run *r, ptrdiff_t index, ptrdiff_t most, int worke
   for (int dim = plan->flat + 2; index; index /= nest->extent[dim++])
     for (int i = 0; i < nest->count; i++) at->origin[i] += index % nest->extent[dim] * qk_nest_strides(nest, dim)[i];
   at->rows = QK_MIN(taken * plan->tile_rows, nest->extent[plan->flat + 1] - row);
-  const ptrdiff_t head = qk_head(plan, at->origin);
-  if (head != at->head && plan->only_patterns) memset(at->scratch, 0, plan->staged_count * sizeof(contents));
-  at->head = head;
+  at->head = qk_head(plan, at->origin);
   return taken;
 }
 
@@ -114,9 +114,13 @@ static void run_task(void *context, ptrdiff_t task, int worker) {
   const run *r = context;
   const qk_plan *plan = &r->plan;
   place at;
-  at.head = 0;
   at.scratch = r->scratch ? r->scratch + worker * r->scratch_stride : NULL;
-  for (int k = 0; k < plan->staged_count; k++) ((contents *)at.scratch)[k].source = NULL;
+  for (int k = 0; k < plan->staged_count; k++) {  // an earlier run may have left the right pattern
+    const staging *s = &r->staged[k];
+    contents *held = (contents *)at.scratch + k;
+    const char *base = plan->nest->base[s->operand];
+    held->source = held->source && s->repeated_bytes && !memcmp(held->buffer, base, s->repeated_bytes) ? base : NULL;
+  }
   const bool whole = plan->tasks == 1;
   const ptrdiff_t last = whole ? plan->tiles : plan->tiles * (task + 1) / plan->tasks;
   ptrdiff_t tile = whole ? 0 : plan->tiles * task / plan->tasks;
@@ -146,12 +150,15 @@ static bool prepare_staging(run *r, ptrdiff_t runs) {
   if (!(r->memory = malloc(r->memory_bytes))) return false;
   staging *s = r->staged = (staging *)qk_align(r->memory);
   r->scratch = (char *)(r->staged + plan->staged_count);
+  for (int worker = 0; worker < plan->threads; worker++) memset(r->scratch + worker * r->scratch_stride, 0, offset);
   for (int i = 0; i < plan->nest->count; i++) {
     if (plan->access[i] != QK_STAGED) continue;
     s->operand = i;
     s->offset = offset;
     s->steps_per_period = qk_describe_box(&s->box, plan, i);
     const bool repeats = !qk_nest_strides(plan->nest, plan->flat)[i] && !qk_nest_strides(plan->nest, plan->flat + 1)[i];
+    const bool is_plain = s->box.ndim == 3 && s->box.stride[0] == s->box.size && !s->box.swapped && i;
+    s->repeated_bytes = repeats && is_plain && s->box.extent[0] == plan->period ? plan->period * s->box.size : 0;
     r->layout->prepare(&s->box, runs * (repeats ? plan->elements / plan->col_tiles / plan->row_tiles : plan->elements));
     offset += buffer_bytes(plan, i);
     s++;
