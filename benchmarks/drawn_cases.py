@@ -100,7 +100,7 @@ class Drawer:
 
 def spell(value: Any) -> str:
     if isinstance(value, tuple):
-        return "x".join(map(str, value))
+        return "x".join(map(spell, value))
     return np.dtype(value).name if isinstance(value, type) else "" if callable(value) else str(value)
 
 

@@ -46,6 +46,31 @@ void write_memory(char *memory, long bytes, int way, long repeats) {
   }
 }
 
+// Reads `reads` lines for each `writes` that it writes.
+QK_INLINE void mix(char *memory, long bytes, int way, int reads, int writes) {
+  const long blocks = bytes / QK_LINE / (reads + writes);
+  char *to = memory + blocks * reads * QK_LINE + 5 * QK_LINE;
+  for (long block = 0; block < blocks; block++, memory += reads * QK_LINE, to += writes * QK_LINE) {
+    vi32 seen = v_int(1);
+    QK_UNROLL for (int at = 0, end = reads * QK_LINE; at < end; at += VBYTES) {
+      if (way == 2 && at % QK_LINE == 0) __builtin_prefetch(memory + at + 6144);
+      seen += v_load(memory + at);
+    }
+    QK_UNROLL for (int at = 0, end = writes * QK_LINE; at < end; at += VBYTES) way ? v_stream(to + at, seen)
+                                                                                   : v_store(to + at, seen);
+  }
+}
+
+#define MIX(reads, writes) \
+  void mix_##reads##_##writes##_memory(char *memory, long bytes, int way, long repeats) { \
+    for (; repeats--; v_fence()) \
+      way == 0 ? mix(memory, bytes, 0, reads, writes) \
+      : way == 1 ? mix(memory, bytes, 1, reads, writes) : mix(memory, bytes, 2, reads, writes); \
+  }
+MIX(4, 1)
+MIX(2, 1)
+MIX(1, 4)
+
 #ifdef __aarch64__
 #define REGISTER "+w"
 #else

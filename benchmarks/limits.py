@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import os
 import subprocess
 import tempfile
@@ -13,6 +14,7 @@ from jobs import Binary, Convert, Job, Matmul, QBinary
 
 HERE = Path(__file__).parent
 LEVELS = {"L1": 24 << 10, "L2": 512 << 10, "L3": 8 << 20, "memory": 512 << 20}  # bytes that typically fit
+MIXES = {"read": (1, 0), "mix_4_1": (4, 1), "mix_2_1": (2, 1), "copy": (1, 1), "mix_1_4": (1, 4), "write": (0, 1)}
 
 
 @functools.cache
@@ -40,7 +42,7 @@ def _rate(kind: str, size: int) -> float:
 
 
 def bandwidth(kind: str, size: int) -> float:
-    """Bytes per second to "read", "write" or "copy" (counting both sides) a working set of about this size."""
+    """Bytes per second, read and written together, of one of the MIXES on a working set of about this size."""
     rounded = 2 ** (np.floor(4 * np.log2(np.clip(size, 8192, LEVELS["memory"]))) / 4)
     return _rate(kind, int(rounded) // 4096 * 4096)
 
@@ -57,16 +59,17 @@ def peak(compute: str) -> float:
 
 
 def seconds_to_move(read: int, written: int) -> float:
-    size = read + written
+    """The longest that any bare loop needs for as much of these bytes as its mix of reads and writes can cover."""
     return max(
-        read / bandwidth("read", size),
-        written / bandwidth("write", size),
-        2 * min(read, written) / bandwidth("copy", size),
+        min(read / reads if reads else math.inf, written / writes if writes else math.inf)
+        * (reads + writes)
+        / bandwidth(kind, read + written)
+        for kind, (reads, writes) in MIXES.items()
     )
 
 
 def least_seconds(job: Job) -> float:
-    """The longest of the times to read the inputs, to write the result, to copy between them, and to multiply."""
+    """The longer of the times to move the bytes and to multiply."""
     if isinstance(job, Matmul):
         rows, parameters = job.x.size // len(job.codes), 0 if job.scale is None else job.scale.size
         weights = job.codes.size * job.bits // 8 + parameters * (2 + (job.zero_point is not None))
@@ -81,8 +84,10 @@ def least_seconds(job: Job) -> float:
 
 def summary() -> str:
     rows = [
-        f"| {kind}, GB/s | " + " | ".join(f"{bandwidth(kind, size) / 1e9:.0f}" for size in LEVELS.values()) + " |"
-        for kind in ("read", "write", "copy")
+        f"| {reads} read to {writes} written, GB/s | "
+        + " | ".join(f"{bandwidth(kind, size) / 1e9:.0f}" for size in LEVELS.values())
+        + " |"
+        for kind, (reads, writes) in MIXES.items()
     ]
     header = (
         "| | "

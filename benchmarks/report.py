@@ -15,7 +15,9 @@ import cliffs
 import limits
 from cases import CASES
 from contenders import correct_runners, installed
+from drawn_cases import draw_cases
 from features import FEATURES
+from jobs import Job
 from matplotlib.figure import Figure
 from threadpoolctl import threadpool_limits
 
@@ -53,8 +55,7 @@ def medians(calls: list[Callable[[], Any]], rounds: int = 7, pause: float = 0) -
     return [median(seen) for seen in samples]
 
 
-def compare(case: str, contenders: dict[str, Any], threads: int) -> Row:
-    job = CASES[case]()
+def compare(case: str, job: Job, contenders: dict[str, Any], threads: int) -> Row:
     want = job.expected()
     # A way owns the buffers that its call writes to.
     ways = [(name, way) for name, module in contenders.items() for way in correct_runners(module, job, want, threads)]
@@ -129,12 +130,15 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--peers", nargs="+", help="only these, such as numpy onednn torch")
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="write measurements.md and performance.png there")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="other shapes and types, in place of the fixed cases")
     parser.add_argument("--seed", type=int, default=0, help="of the cliff finder")
     args = parser.parse_args()
     warnings.simplefilter("ignore")
 
     contenders = {name: module for name, module in installed().items() if name in ["qkernels", *(args.peers or [name])]}
-    rows = [compare(case, contenders, args.threads) for case in CASES if re.search(args.pattern or "", case)]
+    cases = CASES if args.draw is None else draw_cases(args.draw)
+    chosen = [case for case in cases if re.search(args.pattern or "", case)]
+    rows = [compare(case, cases[case](), contenders, args.threads) for case in chosen]
     versions = sorted({f"{package.name} {package.version}" for package in distributions() if package.name in PACKAGES})
     setting = f"back end {qk.get_backend()}, {args.threads} thread{'s' * (args.threads > 1)}"
     sections = [

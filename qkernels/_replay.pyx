@@ -18,7 +18,7 @@ from qkernels._c cimport (QK_LINE, QK_MAX_OPERANDS, QK_MAX_RANK, qk_align, qk_ar
                           qk_restore_mode, qk_round_up, qk_run_prepared, qk_runtime)
 from qkernels._call cimport ELEMENTS_WORTH_RELEASING_THE_GIL, Call, Observer, observe_next_call
 from qkernels._runtime cimport is_tracing, read_runtime
-from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_values, hash_of
+from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_values, hash_of, release
 
 import functools
 import types
@@ -53,13 +53,14 @@ cdef extern from *:
 cdef enum:
     SHELF_BITS = 10
     MOST_ELEMENTS = 1 << 21  # beyond this, planning is a negligible share
-    MOST_COPIED = 32 << 10  # bytes of a plan's own operands and watched arrays
+    MOST_COPIED = 128 << 10  # bytes of a plan's own operands and watched arrays
     MOST_BYTES = 8 << 20  # of all plans
 
 # A thread takes a plan off its shelf while it uses it, so there is no lock, and a fork can lose no more than that.
 cdef struct Shelf:
     PyObject *plan
     uint64_t candidate  # the hash of the last call that missed; only a second in a row is worth recording
+    uint64_t refused  # that of the last one that could not be
 
 cdef Shelf[1 << SHELF_BITS] shelves
 cdef ptrdiff_t bytes_in_use = 0
@@ -265,12 +266,22 @@ cdef inline void put_back(Shelf *shelf, PyObject *plan) noexcept:
     Py_XDECREF(EXCHANGE(&shelf.plan, plan))
 
 
+cdef bint still_describes(Plan plan, function, const RawCall *raw) except -1:
+    """Another thread may have reshaped an array, or changed a list, while the plan was made."""
+    cdef Signature now
+    now.list_count = 0
+    try:
+        return read_signature(&now, function, raw) and plan.has_signature(&now)
+    finally:
+        release(&now)
+
+
 cdef object record(function, const RawCall *raw, const Signature *s, Shelf *shelf):
-    put_back(shelf, NULL)
     cdef Plan plan = Plan.__new__(Plan)
     plan.signature, plan.named = s, objects_named(function, raw, s)
     result = call_afresh(function, raw, plan)
-    if not 0 < plan.bytes <= MOST_BYTES // 32:
+    if not 0 < plan.bytes <= MOST_BYTES // 32 or not still_describes(plan, function, raw):
+        shelf.refused = shelf.candidate
         return result
     cdef int i
     for i in range(1 << SHELF_BITS):  # hashing has shuffled the plans, so these are random ones
@@ -300,7 +311,7 @@ cdef inline object replay_or_record(function, const RawCall *raw, const Signatur
                 put_back(shelf, plan)
         if not other:
             break
-    if shelf.candidate == hash:
+    if shelf.candidate == hash and shelf.refused != hash:
         return record(function, raw, s, shelf)
     shelf.candidate = hash
     return call_afresh(function, raw, None)
@@ -309,15 +320,13 @@ cdef inline object replay_or_record(function, const RawCall *raw, const Signatur
 cdef object dispatch(replayed self, PyObject **values, size_t count, PyObject *names):
     cdef RawCall raw = RawCall(values, PyVectorcall_NARGS(count), names)
     cdef Signature s
-    cdef int i
     s.list_count = 0
     try:
         if not is_tracing() and read_signature(&s, self.function, &raw):
             return replay_or_record(self.function, &raw, &s)
         return call_afresh(self.function, &raw, None)
     finally:
-        for i in range(s.list_count):
-            Py_XDECREF(s.lists[i])
+        release(&s)
 
 
 @cython.final

@@ -5,7 +5,7 @@ cimport numpy as cnp
 from cpython.float cimport PyFloat_AS_DOUBLE, PyFloat_CheckExact
 from cpython.list cimport PyList_AsTuple, PyList_CheckExact
 from cpython.long cimport PyLong_AsLongLongAndOverflow, PyLong_CheckExact
-from cpython.ref cimport Py_INCREF, PyObject
+from cpython.ref cimport Py_INCREF, Py_XDECREF, PyObject
 from cpython.sequence cimport PySequence_Fast_ITEMS
 from cpython.tuple cimport PyTuple_CheckExact, PyTuple_GET_SIZE
 from cpython.type cimport PyType_CheckExact
@@ -30,6 +30,12 @@ cdef struct Signature:
     char *data[MOST_ARRAYS]
     PyObject *lists[MOST_LISTS]  # owned copies as tuples, since another thread may change a list
     uint64_t words[MOST_WORDS]
+
+
+cdef inline void release(Signature *s) noexcept:
+    cdef int i
+    for i in range(s.list_count):
+        Py_XDECREF(s.lists[i])
 
 
 cdef inline uint64_t hash_of(const Signature *s) noexcept:

@@ -2,7 +2,7 @@
 // broadcasts over short rows, and interleaving or separating a few channels.
 // A vector holds the whole of the loops below the box's `partner`, for `steps` steps of that.
 
-enum { MOST_WINDOWS = 8 };
+enum { MOST_WINDOWS = 8, MOST_PADDED = 1024 };
 
 typedef struct {
   vpick picks[MOST_WINDOWS];
@@ -56,16 +56,15 @@ QK_INLINE void pick_elements(int size, const picking *p, char *to, const char *f
     memcpy(to + i * size, from + p->offset[i], size);
 }
 
-QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense, char *strided, int windows,
-                         bool in_pairs) {
+QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense, const char *strided, const char *low,
+                         const char *high, int windows, bool in_pairs) {
   const picking *p = (const picking *)box->shuffle;
   const ptrdiff_t steps = p->steps;
   // Local copies stay in registers, whatever the stores may alias.
   vpick picks[MOST_WINDOWS];
   ptrdiff_t window[MOST_WINDOWS];
   for (int i = 0; i < windows; i++) picks[i] = p->picks[i], window[i] = p->window[i];
-  const uintptr_t lowest = (uintptr_t)l->base + box->low - window[0],
-                  highest = (uintptr_t)l->base + box->high - window[windows - 1] - PICK_BYTES;
+  const uintptr_t lowest = (uintptr_t)low - window[0], highest = (uintptr_t)high - window[windows - 1] - PICK_BYTES;
 #define INSIDE(from) (!PICK_READS_GAPS || ((uintptr_t)(from) >= lowest && (uintptr_t)(from) <= highest))
 #define PICK(to, from) \
   do { \
@@ -73,9 +72,7 @@ QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense
     QK_UNROLL_4 for (int i = 1; i < windows; i++) v |= v_pick((from) + window[i], &picks[i], in_pairs); \
     v_store(to, v); \
   } while (0)
-  // Where a window would leave the array, elements go singly. A tiny array is all edge, so that vector is kept.
-  const char *edge = NULL;
-  char at_edge[VBYTES] = {0};
+  // Where a window would leave the array, elements go singly.
   const ptrdiff_t last = l->rows - steps, stride = l->row_stride, pitch = l->row_pitch;  // the last vector overlaps
   EACH_PLANE {
     if (INSIDE(strided) && INSIDE(strided + last * stride)) {
@@ -90,8 +87,7 @@ QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense
         PICK(to, from);
         continue;
       }
-      if (from != edge) WITH_SIZE(box->size, pick_elements, p, at_edge, edge = from, steps);
-      v_store(to, v_load(at_edge));
+      WITH_SIZE(box->size, pick_elements, p, to, from, steps);
     }
   }
 #undef PICK
@@ -104,9 +100,15 @@ static void pick(const qk_box *box, const loops *l, char *dense, char *strided) 
     EACH_PLANE WITH_SIZE(box->size, pick_elements, p, dense, strided, l->rows);
     return;
   }
+  const char *low = l->base + box->low, *high = l->base + box->high;
+  char padded[MOST_PADDED + PICK_BYTES];
+  if (PICK_READS_GAPS && high - low <= MOST_PADDED) {  // so small an array is mostly edge
+    v_copy(padded, low, high - low);
+    strided = padded + (strided - low), low = padded, high = padded + sizeof padded;
+  }
 #define RUN(windows) \
-  (!PICK_READS_GAPS && p->in_pairs ? pick_runs(box, l, dense, strided, windows, true) \
-                                   : pick_runs(box, l, dense, strided, windows, false))
+  (!PICK_READS_GAPS && p->in_pairs ? pick_runs(box, l, dense, strided, low, high, windows, true) \
+                                   : pick_runs(box, l, dense, strided, low, high, windows, false))
   switch (p->windows) {
     case 1: return RUN(1);
     case 2: return RUN(2);
