@@ -55,15 +55,18 @@ FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-fno-lto"]
 FLAGS += os.environ.get("QKERNELS_LAST_CFLAGS", "").split()  # such as -O1, for a quicker build with sanitizers
 FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden", "-fno-plt"]
 
-# With these passes, GCC spills the registers that the matmul kernels have counted on.
-GCC_TUNING = [
-    "-fno-tree-pre",
-    "-fno-code-hoisting",
-    "-fno-tree-scev-cprop",
-    "-fno-tree-loop-im",
-    "-fno-unswitch-loops",
-    "-fno-schedule-insns",
-]
+GCC_TUNING = {
+    # With these passes, GCC spills the registers that the kernels have counted on.
+    "matmul": [
+        "-fno-tree-pre",
+        "-fno-code-hoisting",
+        "-fno-tree-scev-cprop",
+        "-fno-tree-loop-im",
+        "-fno-unswitch-loops",
+        "-fno-schedule-insns",
+    ],
+    "fused": ["-fno-unswitch-loops"],  # which would copy each loop for every mix of constant operands
+}
 
 SOURCES = sorted(Path("qkernels/csrc").glob("*/*.c"))
 HEADERS = [
@@ -104,11 +107,11 @@ class BuildExtensions(build_ext):
                 raise CompileError(f"a release needs every back end, but the compiler cannot build {missing}")
             self.warn(f"the compiler cannot build the back ends {missing}")
         common = [f"-DQK_BUILT_{name}" for name in built]
-        tuning = GCC_TUNING if self.compiles("", "-Werror", *GCC_TUNING) else []
+        tuning = GCC_TUNING if self.compiles("", "-Werror", *GCC_TUNING["matmul"]) else {}
 
         def compile_one(source: Path) -> str:
             isa_flags = ISAS[isa_of(source)].flags.split() if isa_of(source) else []
-            isa_flags += tuning if source.stem.endswith("_matmul") else []
+            isa_flags += tuning.get(source.stem.rpartition("_")[2], [])
             flags = self.flags("-Iinclude", "-Wno-parentheses", *common, *isa_flags)
             return str(self.compiler.compile([str(source)], self.build_temp, extra_postargs=flags)[0])
 

@@ -8,12 +8,13 @@ from pathlib import Path
 CPUS = ("neoverse-n1", "neoverse-v2")
 # What it is, its object and function, an instruction that only its loop has so often, and how often.
 LOOPS = [
-    ("ele_qmul, int8; 16 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.8h", 2),
-    ("ele_qmul, zero points; 16 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.4s", 4),
-    ("ele_qadd; 16 elements", "neon_qmul", "add", "usubl", 4),
+    ("ele_qmul, int8; 32 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.8h", 4),
+    ("ele_qmul, zero points; 32 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.4s", 8),
+    ("ele_qadd; 32 elements", "neon_qmul", "add", "usubl", 8),
     ("chain: int8 by a scale to int8; 16 elements", "neon_fused", "S8__mul_F32__round__none__none__S8", "fmul", 4),
     ("chain: quantize; 16 elements", "neon_fused", "F32__quantize__none__none__none__S8", "fmla", 4),
     ("chain: gelu; 16 elements", "neon_fused", "F32__gelu__none__none__none__S32", "fmla", 48),
+    ("lookup table; 16 elements", "neon_lookup", "run", "tb[lx]", 4),
     ("matmul f32, 1 row; 256 products", "neon_matmul", "FLOATS_BYTES_1x1", "fmla", 64),
     ("matmul f32, 6 rows; 768 products", "neon_matmul", "FLOATS_EXPANDED_6x0", "fmla", 192),
     ("matmul dotprod, 4 bits, 1 row; 256 products", "neon_dotprod_matmul", "BYTES_NIBBLES_1x1", "sdot", 16),

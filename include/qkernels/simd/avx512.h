@@ -98,10 +98,8 @@ QK_INLINE vi32 top_halves(native a, native b) {
 // By hand even where the CPU has vcvtne2ps2bf16, which flushes subnormals. Both vectors round at once, in 16-bit lanes.
 #define OWN_PACK_BF16
 QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) {
-  if (__builtin_expect(_mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q), 0)) {
-    a = _mm512_mask_mov_ps(v_float(__builtin_nanf("")), not_nan(a), a);
-    b = _mm512_mask_mov_ps(v_float(__builtin_nanf("")), not_nan(b), b);
-  }
+  const native plain_nans = (native)v_int(0x11111133);  // the payload of a NaN must not carry, or be cut off
+  a = _mm512_fixupimm_ps(a, a, plain_nans, 0), b = _mm512_fixupimm_ps(b, b, plain_nans, 0);
   const vi32 top = top_halves((native)a, (native)b);
   const vi32 low = (vi32)_mm512_permutex2var_epi16((native)a, (native)(lane_numbers() * 0x40004 + 0x20000), (native)b);
   const __mmask32 up = _mm512_cmpgt_epu16_mask((native)(low | (top & 0x10001)), _mm512_set1_epi16(INT16_MIN));

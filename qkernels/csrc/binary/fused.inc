@@ -9,30 +9,28 @@
 
 enum { vectors = 4 };
 
-// An operand of a loop. If `in_register`, it is `splat`; else a splat is read from a buffer, with a step of 0.
+// An operand of a loop, in one row.
 typedef struct {
   const char *at;
-  ptrdiff_t step, ahead;  // of the prefetches
-  vi32 splat;
-  bool in_register;
   const float *factors;  // of scales that all rows share
+  vi32 splat;
+  int width;  // of an element
+  bool is_splat, far;
 } cursor;
 
-QK_INLINE cursor start(const qk_stream *stream, int size, vi32 *buffer, bool in_register, bool dense,
-                       const float *factors) {
+QK_INLINE cursor start(const qk_stream *stream, int size, bool is_splat, const float *factors) {
   if (!size) return (cursor){0};
-  if (in_register) return (cursor){.splat = v_splat(stream->data, size), .in_register = true};
-  if (dense || !stream->splat)
-    return (cursor){stream->data, size, stream->far ? QK_PREFETCH_AHEAD : 0, .factors = factors};
-  EACH(i) buffer[i] = v_splat(stream->data, size);
-  return (cursor){(const char *)buffer};
+  return (cursor){stream->data, factors, v_splat(stream->data, size), size, is_splat, stream->far};
 }
+
+// A well-predicted branch per step costs less than addressing by a stride that the compiler does not know.
+QK_INLINE cursor known(cursor c, bool is_splat) { return c.is_splat = is_splat, c; }
 
 #define X(type, size, ...) \
   QK_INLINE vi32 read_##type(cursor c, ptrdiff_t col, int i) { \
-    if (size == 4 && c.in_register) return c.splat; \
+    if (size == 4 && c.is_splat) return c.splat; \
     const vi32 splat[2] = {c.splat, c.splat}; \
-    return load_lanes(c.in_register ? (const char *)splat : c.at + col * c.step + i * LANES * size, QK_##type); \
+    return load_lanes(c.is_splat ? (const char *)splat : c.at + col * c.width + i * LANES * size, QK_##type); \
   } \
   enum { SIZE_##type = size };
 QK_TYPES(X)
@@ -65,8 +63,8 @@ STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(
 
 // This leaves the codes in the top halves of their lanes, for the store to take from there.
 STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, {
-  if (c.in_register) return quantize_four(value, q);
-  quantize_four_by_element(value, c.at + col * c.step, c.factors ? c.factors + col : NULL, q);
+  if (c.is_splat) return quantize_four(value, q);
+  quantize_four_by_element(value, c.at + col * 4, c.factors ? c.factors + col : NULL, q);
 })
 #include "fused_list.h"
 
@@ -83,8 +81,9 @@ static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdi
 }
 
 QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
-  if (!c.ahead) return;
-  for (int line = 0; line < block * size; line += QK_LINE) __builtin_prefetch(c.at + col * size + c.ahead + line);
+  if (!c.far) return;
+  for (int line = 0; line < block * size; line += QK_LINE)
+    __builtin_prefetch(c.at + col * size + QK_PREFETCH_AHEAD + line);
 }
 
 #define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)
@@ -97,13 +96,14 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
   }
 #define START(k, step) \
-  cursor c##k = start(&s##k, SIZE_OF_##step, buffers[k], k && splats, splats, factors); \
+  cursor c##k = start(&s##k, SIZE_OF_##step, splats ? k > 0 : s##k.splat, factors); \
   s##k.data += s##k.row_stride; \
-  if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer(splats ? (vf32)c##k.splat : v_float(1), zero_point);
+  if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer((vf32)c##k.splat, zero_point);
 #define ADVANCE(k, step) c##k.at += s##k.row_stride;
 #define APPLY(k, step) \
   if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
-  step_##step(value, c##k, col, &q); \
+  __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true), col, &q) \
+                                     : step_##step(value, known(c##k, false), col, &q); \
   if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
 #define PREFETCH(k, step) prefetch(c##k, col, SIZE_OF_##step, block);
 #define RUN_BLOCK(past_cache, to, ...) \
@@ -111,10 +111,12 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
   EACH_STEP(APPLY, __VA_ARGS__) \
   store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves);
 
-// Blocks start on a vector boundary of the wider of the result and the load. Those at a row's ends overlap the others.
 // In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
 #define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)
 #define NAME(from, to, a, b, c, d) from##__##a##__##b##__##c##__##d##__##to
+
+// In long rows, blocks start on a vector boundary of the wider of the result and the load. One inner loop runs the
+// block before that boundary, the whole blocks and the last, which overlap. Then it takes any rows that start alike.
 #define DEFINE(from, to, ...) \
   QK_INLINE void NAME(from, to##_rows, __VA_ARGS__)(const qk_program *program, qk_stream *streams, ptrdiff_t rows, \
                                                     ptrdiff_t cols, bool splats) { \
@@ -122,6 +124,7 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     const int size = IS_NARROW(from) ? SIZE_OF_##from : (int)SIZE_##to, \
               block = vectors * VBYTES / (IS_NARROW(from) ? size : 4); \
     const qk_stream out = streams[0]; \
+    const ptrdiff_t last = cols - block; \
     const int widest = QK_MAX(size, SIZE_OF_##from); \
     const bool realigns = out.rewritable && cols >= (widest > 1 ? 8 : 32) * block; \
     vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
@@ -129,26 +132,34 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     bool rows_are_alike = !out.far && (!realigns || out.row_stride * widest / size % VBYTES == 0); \
     EACH_STEP(HOLD, from, __VA_ARGS__) \
     for (char *result = out.data; rows--; result += out.row_stride) { \
-      vi32 buffers[1 + QK_FUSED_STEPS][vectors], value[vectors]; \
+      vi32 value[vectors]; \
       quantizer q; \
       EACH_STEP(START, from, __VA_ARGS__) \
       const bool past_cache = out.past_cache && (uintptr_t)result % QK_LINE == 0; \
       const uintptr_t anchor = (uintptr_t)(widest > size ? c0.at : result); \
       const ptrdiff_t head = realigns && !past_cache ? -anchor % VBYTES / widest : 0; \
       ptrdiff_t col = head; \
-      for (; out.far && col <= cols - block; col += block) { \
+      for (; out.far && col <= last; col += block) { \
         EACH_STEP(PREFETCH, from, __VA_ARGS__) \
         RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \
-      ptrdiff_t next = col; \
-      if (!head && next >= cols) continue; \
-      col = head ? 0 : QK_MIN(next, cols - block); \
-      for (next += head ? 0 : block;; col = QK_MIN(next, cols - block), next += block) { \
-        RUN_BLOCK(false, to, from, __VA_ARGS__) \
-        if (next < cols) continue; \
-        if (splats || head || !rows || !rows_are_alike) break; \
-        EACH_STEP(ADVANCE, from, __VA_ARGS__) \
-        rows--, result += out.row_stride, next = 0; \
+      const ptrdiff_t resumed = col; \
+      ptrdiff_t stop = head ? col = 0 : last; \
+      for (;;) { \
+        if (col <= stop) { \
+          do { \
+            RUN_BLOCK(false, to, from, __VA_ARGS__) \
+          } while (__builtin_expect((col += block) <= stop, 1)); \
+        } \
+        if (stop != last) { \
+          col = resumed, stop = last; \
+        } else if (col < cols) { \
+          col = last; \
+        } else { \
+          if (splats || !rows || !rows_are_alike) break; \
+          EACH_STEP(ADVANCE, from, __VA_ARGS__) \
+          rows--, result += out.row_stride, col = 0, stop = head ? 0 : last; \
+        } \
       } \
     } \
   } \

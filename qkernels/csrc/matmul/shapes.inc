@@ -20,7 +20,8 @@ enum { CODE_OFFSET = 0 };
   ((rows) > 4 && ((kind) == BYTES || ((kind) == FLOATS && (source) == QK_FROM_EXPANDED)))
 #define IS_USEFUL(kind, source, rows, panels) \
   (FITS(kind, source, rows, (panels) * PANEL_VECTORS) && ((kind) != BYTES || (panels) <= 4) && \
-   ((rows) <= 2 || (panels) == 1 || HAS_HALF_WIDTH(kind, source, rows) || !FITS(kind, source, rows, 2 * (panels) * PANEL_VECTORS)))
+   ((rows) <= 2 || (panels) == 1 || HAS_HALF_WIDTH(kind, source, rows) || \
+    !FITS(kind, source, rows, 2 * (panels) * PANEL_VECTORS)))
 
 // Only `dequantize` makes every row count use expanded weights.
 #define HAS_SOURCE(kind, source, rows) \
