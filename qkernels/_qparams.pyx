@@ -55,6 +55,8 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     cdef qk_type code = result_type(code_dtype, "dtype")
     if qk_is_float(code) or code == QK_BOOL or qk_size(code) > 2:
         raise TypeError(f"dtype is {code_dtype}; it must be int8, uint8, int16, uint16, int4 or uint4")
+    if isinstance(symmetric, cnp.ndarray) and symmetric.size != 1:
+        raise ValueError(f"symmetric has shape {symmetric.shape}; it must be True or False")
     call.operand(as_array(x, "x"), "x")
     call.fix_axis(axis, group_size)
 

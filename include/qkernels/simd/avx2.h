@@ -34,8 +34,9 @@ QK_INLINE float v_sum_f(vf32 v) { ACROSS(v, PLUS) }
 #undef PLUS
 #undef ACROSS
 
+// Not vinserti128 from memory, for which QEMU 7.2 reads 32 bytes.
 QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) {
-  return (vi32)_mm256_loadu2_m128i((const void *)(from + stride), (const void *)from);
+  return (vi32)_mm256_blend_epi32((native)load_twice(from), (native)load_twice(from + stride), 0xf0);
 }
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) {
   _mm256_storeu2_m128i((void *)(to + stride), (void *)to, (native)v);
