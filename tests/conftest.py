@@ -8,8 +8,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# The higher tiers differ from these only in matmul and lookup tables.
-ELEMENTWISE_BACKENDS = [name for name in qk.backends() if "_" not in name]
+# Outside matmul, the other tiers have no kernel that these lack.
+ELEMENTWISE_BACKENDS = [name for name in qk.backends() if "_" not in name or name == "avx512_bf16"]
 
 
 @pytest.fixture(autouse=True)

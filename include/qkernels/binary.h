@@ -135,12 +135,16 @@ typedef struct {
   qk_range range;
 } qk_scan;
 
+typedef struct qk_fused_loops {
+  qk_kernel *(*find)(uint64_t key);  // NULL if there is none
+} qk_fused_loops;
+
 typedef struct qk_binary_kernels {
-  qk_kernel *chain;                        // runs a qk_program
-  qk_kernel *fused;                        // runs one that has a loop of its own
-  qk_kernel *(*find_fused)(uint64_t key);  // NULL if there is none
-  qk_kernel *groups;                       // runs one as a job's `short_rows`
-  qk_kernel *scan;                         // updates a qk_scan from stream 0
+  qk_kernel *chain;  // runs a qk_program
+  qk_kernel *fused;  // runs one that has a loop of its own
+  const qk_fused_loops *loops;
+  qk_kernel *groups;  // runs one as a job's `short_rows`
+  qk_kernel *scan;    // updates a qk_scan from stream 0
   // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.
   // From zeros, that gives the highest and the lowest value, and any NaN wins.
   qk_kernel *extremes;

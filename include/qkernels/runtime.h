@@ -30,6 +30,7 @@ typedef struct {
   const struct qk_lookup_kernels *lookup;
   // Matmul engines. `bytes` and `bf16` are NULL where the CPU has no such product.
   const struct qk_engine *floats, *words, *bytes, *bf16;
+  const struct qk_fused_loops *better_loops;  // than some of `binary`'s; or NULL
 } qk_backend;
 
 // Those that were built, best first, ended by a row without a name. Of rows with one name, the first that can run

@@ -95,9 +95,15 @@ QK_INLINE vi32 top_halves(native a, native b) {
   return (vi32)_mm512_permutex2var_epi16(a, (native)(lane_numbers() * 0x40004 + 0x30001), b);
 }
 
-// By hand even where the CPU has vcvtne2ps2bf16, which flushes subnormals. Both vectors round at once, in 16-bit lanes.
+// Both vectors round at once, in 16-bit lanes, or by the CPU's instruction unless that would flush a subnormal.
 #define OWN_PACK_BF16
 QK_INLINE vi32 v_pack_bf16(vf32 a, vf32 b) {
+#ifdef __AVX512BF16__
+  enum { SUBNORMAL = 0x20 };
+  if (__builtin_expect(_kortestz_mask16_u8(_mm512_fpclass_ps_mask(a, SUBNORMAL), _mm512_fpclass_ps_mask(b, SUBNORMAL)),
+                       1))
+    return (vi32)_mm512_cvtne2ps_pbh(b, a);
+#endif
   const native plain_nans = (native)v_int(0x11111133);  // the payload of a NaN must not carry, or be cut off
   a = _mm512_fixupimm_ps(a, a, plain_nans, 0), b = _mm512_fixupimm_ps(b, b, plain_nans, 0);
   const vi32 top = top_halves((native)a, (native)b);

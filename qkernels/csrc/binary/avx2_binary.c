@@ -2,5 +2,5 @@
 
 #define BLOCK 8
 #define KERNELS qk_avx2_binary
-#define FIND_FUSED qk_avx2_find_fused
+#define LOOPS qk_avx2_loops
 #include "kernel.inc"

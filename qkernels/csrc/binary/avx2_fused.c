@@ -1,4 +1,4 @@
 #include "qkernels/simd/avx2.h"
 
-#define FIND_FUSED qk_avx2_find_fused
+#define LOOPS qk_avx2_loops
 #include "fused.inc"

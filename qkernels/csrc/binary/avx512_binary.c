@@ -2,5 +2,5 @@
 
 #define BLOCK 16
 #define KERNELS qk_avx512_binary
-#define FIND_FUSED qk_avx512_find_fused
+#define LOOPS qk_avx512_loops
 #include "kernel.inc"

@@ -1,4 +1,4 @@
 #include "qkernels/simd/avx512.h"
 
-#define FIND_FUSED qk_avx512_find_fused
+#define LOOPS qk_avx512_loops
 #include "fused.inc"

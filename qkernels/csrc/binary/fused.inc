@@ -1,6 +1,6 @@
 // Light programs spend as long on the interpreter's jumps, and its bursts of loads and stores, as on arithmetic.
 // So the commonest get a loop of their own, four vectors long, compiled from the same steps. `fused_list.h` says which.
-// The including file has picked a vocabulary and defined FIND_FUSED.
+// The including file has picked a vocabulary and defined LOOPS.
 #include "qkernels/binary.h"
 #include "qkernels/simd/elements.h"
 #include "steps.inc"
@@ -180,7 +180,7 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
 FUSED_LOOPS
 #undef LOOP
 
-qk_kernel *FIND_FUSED(uint64_t key) {
+static qk_kernel *find(uint64_t key) {
 #define LOOP(...) FIRST_SIX(CASE, __VA_ARGS__, none, none, none, none, none)
   switch (key) {
     FUSED_LOOPS
@@ -188,3 +188,5 @@ qk_kernel *FIND_FUSED(uint64_t key) {
   }
 #undef LOOP
 }
+
+const qk_fused_loops LOOPS = {find};

@@ -31,14 +31,16 @@ ACTIVATIONS(ACTIVATION_STEP, )
   TO_ANY(from, mul_F32) TO_ANY(from, add_F32) TO_FLOATS(from) TO_FLOATS(from, sub_F32, mul_F32) \
   TO_BYTES(from, quantize)
 
-#define FROM_FLOAT(type, stored) \
-  FROM_ANY(type) TO_INTEGERS(type) ACTIVATIONS(ACTIVATION_LOOP, type, stored) \
-  TO_BYTES(type, quantize, integer_add_small_S32) TO_BYTES(type, mul_F32, round_small, integer_add_small_S32) \
+#define WITHIN_FLOAT(type, stored) \
+  ACTIVATIONS(ACTIVATION_LOOP, type, stored) \
   LOOP(type, stored, sub_##type) LOOP(type, stored, relu) LOOP(type, stored, add_##type, relu) \
   LOOP(type, stored, mul_F32, add_##type) LOOP(type, stored, mul_F32, add_##type, relu)
+#define FROM_FLOAT(type, stored) \
+  FROM_ANY(type) TO_INTEGERS(type) WITHIN_FLOAT(type, stored) \
+  TO_BYTES(type, quantize, integer_add_small_S32) TO_BYTES(type, mul_F32, round_small, integer_add_small_S32)
 
-#define FROM_HALF(type) \
-  FROM_FLOAT(type, type) LOOP(type, type, add_##type) LOOP(type, type, mul_##type) LOOP(type, type, mul_F32, add_F32)
+#define WITHIN_HALF(type) LOOP(type, type, add_##type) LOOP(type, type, mul_##type) LOOP(type, type, mul_F32, add_F32)
+#define FROM_HALF(type) FROM_FLOAT(type, type) WITHIN_HALF(type)
 
 // Rescaling, as accelerators do it.
 #define FROM_INTEGER(type) \
@@ -64,8 +66,12 @@ ACTIVATIONS(ACTIVATION_STEP, )
 #define NARROW_LOAD_U16 narrow_2
 #define NARROW_LOOP(name, type) LOOP(NARROW_LOAD_##type, S32, narrow_##name##_##type)
 
+#ifdef ONLY_BF16
+#define FUSED_LOOPS LOOP(F32, BF16) WITHIN_FLOAT(BF16, BF16) WITHIN_HALF(BF16)
+#else
 #define FUSED_LOOPS \
   FROM_FLOAT(F32, S32) FROM_HALF(F16) FROM_HALF(BF16) FROM_BYTE(S8) FROM_BYTE(U8) FROM_INTEGER(S32) \
   LOOP(integer_S32, S32, integer_add_S32) REQUANTIZE(single) REQUANTIZE(double) REQUANTIZE(double_up) \
   LOOP(narrow_1, S32) LOOP(narrow_2, S32) QK_NARROW_STEPS(NARROW_LOOP)
+#endif
 // clang-format on

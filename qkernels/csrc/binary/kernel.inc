@@ -1,6 +1,6 @@
 // The chain interpreter. The running value of a block stays in BLOCK registers, so one jump per step is paid for the
 // whole block. Each handler jumps straight to the next, which predicts far better than a shared switch.
-// The including file has picked a vocabulary and defined BLOCK, KERNELS and FIND_FUSED.
+// The including file has picked a vocabulary and defined BLOCK, KERNELS and LOOPS.
 #include "qkernels/binary.h"
 #include "qkernels/simd/elements.h"
 #include "steps.inc"
@@ -139,5 +139,5 @@ static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrd
   if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }
 
-qk_kernel *FIND_FUSED(uint64_t key);
-const qk_binary_kernels KERNELS = {run_chain, run_fused, FIND_FUSED, run_groups, run_scan, run_extremes};
+extern const qk_fused_loops LOOPS;
+const qk_binary_kernels KERNELS = {run_chain, run_fused, &LOOPS, run_groups, run_scan, run_extremes};

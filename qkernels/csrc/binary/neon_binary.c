@@ -2,5 +2,5 @@
 
 #define BLOCK 16
 #define KERNELS qk_neon_binary
-#define FIND_FUSED qk_neon_find_fused
+#define LOOPS qk_neon_loops
 #include "kernel.inc"

@@ -1,4 +1,4 @@
 #include "qkernels/simd/neon.h"
 
-#define FIND_FUSED qk_neon_find_fused
+#define LOOPS qk_neon_loops
 #include "fused.inc"

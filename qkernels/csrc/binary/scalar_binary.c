@@ -2,5 +2,5 @@
 
 #define BLOCK 8
 #define KERNELS qk_scalar_binary
-#define FIND_FUSED qk_scalar_find_fused
+#define LOOPS qk_scalar_loops
 #include "kernel.inc"

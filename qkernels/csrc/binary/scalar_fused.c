@@ -1,4 +1,4 @@
 #include "qkernels/simd/scalar.h"
 
-#define FIND_FUSED qk_scalar_find_fused
+#define LOOPS qk_scalar_loops
 #include "fused.inc"

@@ -97,8 +97,9 @@ static bool fuse(qk_chain *chain, const qk_backend *backend) {
     steps[i] = QK_STEP_KEY(opcodes[i], narrow || !fused->slots[i] ? QK_NO_TYPE : operands[fused->slots[i]].type);
   const int from = narrow ? QK_NO_TYPE : (int)operands[fused->slots[0]].type,
             to = narrow ? chain->program.lane_bytes : last->opcode - QK_OP_STORE;
-  return (fused->loop =
-              backend->binary->find_fused(QK_FUSED_KEY(from, converts, to, steps[1], steps[2], steps[3], steps[4])));
+  const uint64_t key = QK_FUSED_KEY(from, converts, to, steps[1], steps[2], steps[3], steps[4]);
+  fused->loop = backend->better_loops ? backend->better_loops->find(key) : NULL;
+  return fused->loop || (fused->loop = backend->binary->loops->find(key));
 }
 
 // In light instructions.

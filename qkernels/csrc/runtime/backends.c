@@ -15,10 +15,11 @@ DECLARE(avx2)
 DECLARE(avx512)
 DECLARE(neon)
 extern const qk_lookup_kernels qk_avx512_vbmi_lookup;
+extern const qk_fused_loops qk_avx512_bf16_loops;
 extern const qk_engine qk_avx2_vnni_words, qk_avx2_vnni_bytes, qk_avx512_vnni_words, qk_avx512_vnni_bytes,
     qk_avx512_bf16_pairs, qk_neon_dotprod_bytes, qk_neon_i8mm_bytes;
 
-// A higher tier replaces only the matmul engines that it improves.
+// A higher tier replaces only the kernels that it improves.
 #define BASE_WITH(isa, lookup) &qk_##isa##_binary, &qk_##isa##_layout, &qk_##isa##_qmul, &lookup, &qk_##isa##_floats
 #define BASE(isa) BASE_WITH(isa, qk_##isa##_lookup)
 #define INTEGERS(isa) &qk_##isa##_words, &qk_##isa##_bytes
@@ -39,7 +40,8 @@ extern const qk_engine qk_avx2_vnni_words, qk_avx2_vnni_bytes, qk_avx512_vnni_wo
 
 const qk_backend qk_backends[] = {
 #ifdef QK_BUILT_avx512_bf16
-    AVX512_TIER("avx512_bf16", AVX512_VNNI | QK_HAS(avx512_bf16), INTEGERS(avx512_vnni), &qk_avx512_bf16_pairs),
+    AVX512_TIER("avx512_bf16", AVX512_VNNI | QK_HAS(avx512_bf16), INTEGERS(avx512_vnni), &qk_avx512_bf16_pairs,
+                &qk_avx512_bf16_loops),
 #endif
 #ifdef QK_BUILT_avx512_vnni
     AVX512_TIER("avx512_vnni", AVX512_VNNI, INTEGERS(avx512_vnni)),
