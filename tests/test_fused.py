@@ -12,7 +12,11 @@ import qkernels as qk
 TYPES = [*FLOATS, np.int8, np.uint8, np.int32]
 # Each step with the type of its operand; None stands for that of the input.
 CHAINS = [
-    *([(name, dtype)] for name in ("add", "sub", "mul", "min", "max", "lt") for dtype in (np.float32, None)),
+    *(
+        [(name, dtype)]
+        for name in ("add", "sub", "mul", "div", "min", "max", *ref.COMPARISONS)
+        for dtype in (np.float32, None)
+    ),
     [("sub", np.float32), ("mul", np.float32)],
     [("mul", np.float32), ("mul", np.float32)],
     [("mul", np.float32), ("mul", np.int8)],

@@ -5,8 +5,12 @@ LOAD(F32, F32, 0) LOAD(F16, F16, 0) LOAD(BF16, BF16, 0)
 LOAD(S8, S8, 1) LOAD(U8, U8, 1) LOAD(S32, S32, 1)
 LOAD(integer_S8, S8, 0) LOAD(integer_U8, U8, 0) LOAD(integer_S32, S32, 0)
 
-#define ARITHMETIC(type) FLOAT_STEP(add, type) FLOAT_STEP(sub, type) FLOAT_STEP(mul, type)
+#define ARITHMETIC(type) \
+  FLOAT_STEP(add, type) FLOAT_STEP(sub, type) FLOAT_STEP(mul, type) \
+  FLOAT_STEP(div, type) FLOAT_STEP(min, type) FLOAT_STEP(max, type)
 ARITHMETIC(F32) ARITHMETIC(F16) ARITHMETIC(BF16) FLOAT_STEP(add, S32) FLOAT_STEP(mul, S8)
+QK_NARROW_COMPARISONS(FLOAT_STEP, F32)
+#define COMPARISON_LOOP(name, type) LOOP(type, U8, name##_##type)
 BARE_STEP(relu) BARE_STEP(round_small)
 INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
 INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
@@ -33,6 +37,7 @@ ACTIVATIONS(ACTIVATION_STEP, )
 
 #define WITHIN_FLOAT(type, stored) \
   ACTIVATIONS(ACTIVATION_LOOP, type, stored) \
+  LOOP(type, stored, div_##type) LOOP(type, stored, min_##type) LOOP(type, stored, max_##type) \
   LOOP(type, stored, sub_##type) LOOP(type, stored, relu) LOOP(type, stored, add_##type, relu) \
   LOOP(type, stored, mul_F32, add_##type) LOOP(type, stored, mul_F32, add_##type, relu)
 #define FROM_FLOAT(type, stored) \
@@ -72,6 +77,7 @@ ACTIVATIONS(ACTIVATION_STEP, )
 #define FUSED_LOOPS \
   FROM_FLOAT(F32, S32) FROM_HALF(F16) FROM_HALF(BF16) FROM_BYTE(S8) FROM_BYTE(U8) FROM_INTEGER(S32) \
   LOOP(integer_S32, S32, integer_add_S32) REQUANTIZE(single) REQUANTIZE(double) REQUANTIZE(double_up) \
+  QK_NARROW_COMPARISONS(COMPARISON_LOOP, F32) \
   LOOP(narrow_1, S32) LOOP(narrow_2, S32) QK_NARROW_STEPS(NARROW_LOOP)
 #endif
 // clang-format on
