@@ -146,6 +146,7 @@ MODULES = Extension(
     libraries=[] if PLATFORM.startswith("win") else ["m", "pthread"],
     depends=[*HEADERS, *map(str, SOURCES)],
 )
+GENERATED = f"build/cython/numpy-{numpy.__version__}"  # C that one NumPy led to may not compile with another
 DIRECTIVES = {
     "language_level": 3,
     "cdivision": True,
@@ -155,6 +156,6 @@ DIRECTIVES = {
 }
 
 setup(
-    ext_modules=cythonize([MODULES], build_dir="build/cython", compiler_directives=DIRECTIVES),
+    ext_modules=cythonize([MODULES], build_dir=GENERATED, compiler_directives=DIRECTIVES),
     cmdclass={"build_ext": BuildExtensions},
 )
