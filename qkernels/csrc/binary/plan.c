@@ -6,9 +6,9 @@ enum {
   WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
-  TRANSPOSED_BYTES = 256,  // of each row of a transposed operand, per tile
-  TRANSPOSED_COLS = 640,   // per tile, at most
-  STAGGERED_COLS = 192,
+  TRANSPOSED_BYTES = 256,        // of each row of a transposed operand, per tile
+  TRANSPOSED_COLS = 640,         // per tile, at most
+  STAGGERED_COLS = 192,          // in place of a power of two
   UNSTAGED_TILE = 4 << 10,       // elements
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
