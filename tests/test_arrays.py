@@ -187,6 +187,23 @@ def test_interleaved_views_are_not_overlap():
     assert calls[0].copied_bytes == 0
 
 
+def test_repeated_small_calls_follow_their_arguments(backend):
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        length, (a_type, b_type, out_type) = rng.choice([2, 16, 70, 1000]), rng.choice([f32, i8, i32, np.int64], 3)
+        op, out = rng.choice(["add", "mul", "max"]), np.zeros(length, f32 if out_type is np.int64 else out_type)
+        for _ in range(2):
+            a, b = values(rng, length, a_type), values(rng, length, b_type)
+            want = ref.step(ref.lanes(a), (op, b))
+            assert_same(qk.binary(op, a, b, out=out), ref.store(want, out.dtype), signed_zeros=False)
+            fresh = qk.binary(op, a, b)
+            assert fresh.dtype == (f32 if want.dtype == f32 else i8 if a_type == b_type == i8 else i32)
+            assert_same(fresh, ref.store(want, fresh.dtype), signed_zeros=False)
+    qk.binary("add", np.array([1, 2]), np.array([1, 2]))
+    with pytest.raises(OverflowError):
+        qk.binary("add", np.array([1, 2**40]), np.array([1, 2]))
+
+
 def test_the_highest_rank_and_longest_chain():
     x = np.arange(16, dtype=i32).reshape((1,) * 60 + (2,) * 4)
     steps = [("clip", x - 1, x + 40), ("rescale", x * 0 + 2, x * 0 + 1)] * 16

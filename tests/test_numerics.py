@@ -22,16 +22,17 @@ def neighbours(x, reach):
 
 
 @pytest.mark.parametrize("dtype", [i8, u8, np.int16, int4])
-def test_quantize_divides_truly_next_to_every_tie(backend, dtype):
+@pytest.mark.parametrize("width", [67, 128])  # the odd one moves the tie through every lane
+def test_quantize_divides_truly_next_to_every_tie(backend, dtype, width):
     rng = np.random.default_rng(0)
     for scale in f32([7, 0.1, 1 / 3, -0.02, 3e-30, 2e33, 1e-38, 6e35, *rng.uniform(0.001, 2, int(40 * EFFORT) + 2)]):
         ties = neighbours((np.arange(-260, 260) + 0.5) * scale, 4)
         # Alone in its block, a near tie cannot be rescued by another that forces the division.
-        x = np.zeros((len(ties), 128), f32)
+        x = np.zeros((len(ties), width), f32)
         x[:, 5] = ties
         zero_point = int(rng.choice([*ref.limits(dtype), rng.integers(*ref.limits(dtype))]))
         want = ref.store(ties, dtype, scale, zero_point)
-        for shape in [(), (1, 128), x.shape]:  # each has its own way to avoid dividing
+        for shape in [(), (1, width), x.shape]:  # each has its own way to avoid dividing
             assert_same(qk.quantize(x, np.full(shape, scale), zero_point, out_dtype=dtype)[:, 5], want, shape)
 
 
