@@ -10,7 +10,7 @@
 #define QK_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define QK_MAX(a, b) ((a) > (b) ? (a) : (b))
 
-enum { QK_MAX_RANK = 64, QK_LINE = 64 };
+enum { QK_MAX_RANK = 64, QK_LINE = 64, QK_STREAMED_PIECE = 16 };
 
 // Name, bytes, lowest and highest value. The 64-bit types are only ever loaded, and S64 values fit int32.
 #define QK_TYPES(X) \

@@ -12,9 +12,15 @@ typedef struct {
   ptrdiff_t row_stride;
   bool splat;       // one element stands for the row; `step` is 0
   bool far;         // the job is too large for the caches: prefetch an input
-  bool past_cache;  // and store the result around them
-  bool rewritable;  // of the result: no input is in its place, so an element may be computed twice
+  // Of the result:
+  bool in_place;           // it is an input too, so no element may be computed twice
+  uint8_t streamed_every;  // one row in this many is stored around the caches, or none for 0
 } qk_stream;
+
+QK_INLINE bool qk_can_stream(const char *address) { return (uintptr_t)address % QK_STREAMED_PIECE == 0; }
+QK_INLINE bool qk_streams_row(const qk_stream *result, const char *row) {
+  return result->streamed_every == 1 && qk_can_stream(row);
+}
 
 // A kernel touches only the elements that it is given, at any alignment, and may change `streams`.
 typedef void qk_kernel(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols);
@@ -37,7 +43,7 @@ typedef struct {
   // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous
   // thread's.
   bool reduces;
-  bool aligns_itself;  // in long rows of a rewritable result
+  bool is_fused;    // its kernel aligns long rows by itself, unless in place, and can stream some rows only
   bool new_result;     // just allocated
   ptrdiff_t copy_stride;
   int group_back;        // the group axis, in places before the last
@@ -48,7 +54,7 @@ typedef struct {
 } qk_job;
 
 QK_INLINE void qk_job_init(qk_job *job) {
-  job->reduces = job->new_result = job->aligns_itself = false;
+  job->reduces = job->new_result = job->is_fused = false;
   job->short_rows = NULL;
   job->copy_stride = job->group_size = 0;
   job->ndim = job->count = 0;

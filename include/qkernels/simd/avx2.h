@@ -15,7 +15,10 @@ QK_INLINE vi32 load_twice(const void *from) { return (vi32)_mm256_broadcastsi128
 
 #include "qkernels/simd/x86.h"
 
-QK_INLINE void v_stream(void *to, vi32 v) { _mm256_stream_si256(to, (native)v); }
+QK_INLINE void v_stream(void *to, vi32 v) {
+  _mm_stream_si128(to, _mm256_castsi256_si128((native)v));
+  _mm_stream_si128((__m128i *)to + 1, _mm256_extracti128_si256((native)v, 1));
+}
 QK_INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) {
   return (vi32)_mm256_blendv_ps((vf32)no, (vf32)yes, (vf32)mask);
 }

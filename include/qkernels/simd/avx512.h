@@ -19,7 +19,12 @@ QK_INLINE __mmask16 not_nan(vf32 v) { return _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q
 
 #include "qkernels/simd/x86.h"
 
-QK_INLINE void v_stream(void *to, vi32 v) { _mm512_stream_si512(to, (native)v); }
+QK_INLINE void v_stream(void *to, vi32 v) {
+  _mm_stream_si128(to, _mm512_castsi512_si128((native)v));
+  _mm_stream_si128((__m128i *)to + 1, _mm512_extracti32x4_epi32((native)v, 1));
+  _mm_stream_si128((__m128i *)to + 2, _mm512_extracti32x4_epi32((native)v, 2));
+  _mm_stream_si128((__m128i *)to + 3, _mm512_extracti32x4_epi32((native)v, 3));
+}
 QK_INLINE vi32 v_select(vi32 mask, vi32 yes, vi32 no) {
   return (vi32)_mm512_ternarylogic_epi32((native)mask, (native)yes, (native)no, 0xca);
 }

@@ -17,7 +17,7 @@
 #define BASELINE(sse2, portable) (portable)
 #endif
 
-// A store to an aligned address that may go around the caches, and the fence that must follow such stores.
+// A store to a multiple of QK_STREAMED_PIECE that may go around the caches, and the fence that must follow such stores.
 QK_INLINE void v_stream(void *to, vi32 v) { BASELINE(_mm_stream_si128(to, (__m128i)v), v_store(to, v)); }
 QK_INLINE void v_fence(void) { BASELINE(_mm_sfence(), (void)0); }
 

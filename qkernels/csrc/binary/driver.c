@@ -53,7 +53,7 @@ static void run_tile(const run *r, const place *at, ptrdiff_t begin, ptrdiff_t e
     streams[i].data = at->origin[i] + begin * streams[i].step;
     if (folded > 1) streams[i].row_stride = (end - begin) * streams[i].step;
   }
-  if (!plan->staged_count) return plan->kernel(r->program, streams, at->rows, end - begin);
+  if (!plan->staged_count) return plan->kernel(r->program, streams, at->rows * folded, end - begin);
 
   const ptrdiff_t *flat_strides = qk_nest_strides(plan->nest, plan->flat),
                   *row_strides = flat_strides + plan->nest->count;
@@ -101,8 +101,8 @@ static void run_row_of_tiles(const run *r, const place *at, ptrdiff_t col, ptrdi
   const ptrdiff_t end = QK_MIN(plan->span, at->head + end_col * plan->tile_cols);
   ptrdiff_t begin = at->head + col * plan->tile_cols;
   if (at->head && !col) run_tile(r, at, 0, at->head, 1);
-  const ptrdiff_t cols = plan->staged_count ? plan->tile_cols : end - begin;
-  if (plan->only_patterns && at->rows == 1 && end - begin >= 2 * cols && cols % plan->period == 0) {
+  const ptrdiff_t cols = plan->staged_count || plan->folds ? plan->tile_cols : end - begin;
+  if (plan->folds && at->rows == 1 && end - begin >= 2 * cols) {
     const ptrdiff_t whole = (end - begin) / cols;
     run_tile(r, at, begin, begin + cols, whole);
     begin += whole * cols;
@@ -130,7 +130,7 @@ static void run_task(void *context, ptrdiff_t task, int worker) {
     row += taken;
     tile += taken * cols;
   }
-  if (plan->past_cache) r->layout->fence();
+  if (plan->streamed_every) r->layout->fence();
 }
 
 static ptrdiff_t buffer_bytes(const qk_plan *plan, int operand) {
@@ -207,6 +207,7 @@ static bool run_directly(const qk_job *job) {
       if (qk_stride(operand, back) != bytes && job->shape[job->ndim - 1 - back] != 1) return false;
     if (operand->swapped) return false;
     streams[i] = (qk_stream){.data = operand->data, .step = step, .splat = !step};
+    streams[0].in_place |= i && operand->data == streams[0].data;
   }
   job->kernel(job->program, streams, 1, elements);
   return true;

@@ -18,9 +18,10 @@ typedef struct {
   bool is_splat, far;
 } cursor;
 
-QK_INLINE cursor start(const qk_stream *stream, int size, bool is_splat, const float *factors) {
+QK_INLINE cursor start(const qk_stream *stream, ptrdiff_t row, int size, bool is_splat, const float *factors) {
   if (!size) return (cursor){0};
-  return (cursor){stream->data, factors, v_splat(stream->data, size), size, is_splat, stream->far};
+  const char *at = stream->data + row * stream->row_stride;
+  return (cursor){at, factors, v_splat(at, size), size, is_splat, stream->far};
 }
 
 // A well-predicted branch per step costs less than addressing by a stride that the compiler does not know.
@@ -86,18 +87,31 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     __builtin_prefetch(c.at + col * size + QK_PREFETCH_AHEAD + line);
 }
 
+// Where only some rows are streamed, those are the last ones, and take turns with the others. So the two ways to memory
+// work at once, and far enough apart that no prefetcher fetches the lines that are about to be streamed.
+typedef struct {
+  ptrdiff_t cached, streamed, until_streamed;
+} row_order;
+
+QK_INLINE row_order order_rows(ptrdiff_t rows, int every) { return (row_order){0, every ? rows - rows / every : 0, every}; }
+
+QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
+  if (order->until_streamed) return order->cached++;
+  order->until_streamed = every;
+  return order->streamed++;
+}
+
 #define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)
 #define IS_SPLAT(k, step) &&(!SIZE_OF_##step || streams[fused->slots[k]].splat == (k > 0))
 #define HOLD(k, step) \
-  qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
+  const qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
   rows_are_alike &= !SIZE_OF_##step || !s##k.splat || !s##k.row_stride; \
   if ((int)KEY_OF_##step == KEY_OF_quantize) { \
     zero_point = v_splat(streams[fused->zero_point].data, 4); \
     if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
   }
 #define START(k, step) \
-  cursor c##k = start(&s##k, SIZE_OF_##step, splats ? k > 0 : s##k.splat, factors); \
-  s##k.data += s##k.row_stride; \
+  cursor c##k = start(&s##k, row, SIZE_OF_##step, splats ? k > 0 : s##k.splat, factors); \
   if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer((vf32)c##k.splat, zero_point);
 #define ADVANCE(k, step) c##k.at += s##k.row_stride;
 #define APPLY(k, step) \
@@ -126,20 +140,23 @@ QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
     const qk_stream out = streams[0]; \
     const ptrdiff_t last = cols - block; \
     const int widest = QK_MAX(size, SIZE_OF_##from); \
-    const bool realigns = out.rewritable && cols >= (widest > 1 ? 8 : 32) * block; \
+    const bool realigns = !out.in_place && cols >= (widest > 1 ? 8 : 32) * block; \
     vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
     const float *factors = NULL; \
-    bool rows_are_alike = !out.far && (!realigns || out.row_stride * widest / size % VBYTES == 0); \
+    bool rows_are_alike = !out.far && !out.streamed_every && (!realigns || out.row_stride * widest / size % VBYTES == 0); \
     EACH_STEP(HOLD, from, __VA_ARGS__) \
-    for (char *result = out.data; rows--; result += out.row_stride) { \
+    for (row_order order = order_rows(rows, out.streamed_every); rows--;) { \
+      const bool is_streamed = !--order.until_streamed; \
+      const ptrdiff_t row = next_row(&order, out.streamed_every); \
+      char *result = out.data + row * out.row_stride; \
       vi32 value[vectors]; \
       quantizer q; \
       EACH_STEP(START, from, __VA_ARGS__) \
-      const bool past_cache = out.past_cache && (uintptr_t)result % QK_LINE == 0; \
+      const bool past_cache = is_streamed && qk_can_stream(result); \
       const uintptr_t anchor = (uintptr_t)(widest > size ? c0.at : result); \
       const ptrdiff_t head = realigns && !past_cache ? -anchor % VBYTES / widest : 0; \
       ptrdiff_t col = head; \
-      for (; out.far && col <= last; col += block) { \
+      for (; (out.far || past_cache) && col <= last; col += block) { \
         EACH_STEP(PREFETCH, from, __VA_ARGS__) \
         RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \

@@ -32,7 +32,7 @@ static void prepare_rows(const qk_groups *groups, const qk_stream *streams, ptrd
 }
 
 QK_INLINE void convert_four(qk_type from, qk_type to, qk_type code, char *result, const char *at,
-                            const row_quantizers *all, const size_t row[4]) {
+                            const row_quantizers *all, const size_t row[4], bool past_cache) {
   enum { vectors = 4 };
   vi32 value[4];
 #define OF_ROW(member, i) v_splat((const int32_t *)all->member + row[i], 4)
@@ -41,7 +41,7 @@ QK_INLINE void convert_four(qk_type from, qk_type to, qk_type code, char *result
   EACH(i) value[i] = LANES_AT(i, from);
   if (qk_is_float(to)) {
     EACH(i) value[i] = (vi32)(v_to_float(value[i] - OF_ROW(zero_point, i)) * (vf32)OF_ROW(scale, i));
-    return store_block(result, value, vectors, to, false, false);
+    return store_block(result, value, vectors, to, past_cache, false);
   }
   vi32 fixed[4];
   if (!estimate_four(value, FOUR(factor), FOUR(addend), TIE_WINDOW, fixed))
@@ -51,7 +51,7 @@ QK_INLINE void convert_four(qk_type from, qk_type to, qk_type code, char *result
   vi32 bytes = v_pack_top_halves(fixed, to == QK_S8);
   if (code == QK_S4) bytes = v_max_S8(v_min_S8(bytes, v_int(0x07070707)), v_int((int32_t)0xf8f8f8f8)) & 0x0f0f0f0f;
   if (code == QK_U4) bytes = v_min_U8(bytes, v_int(0x0f0f0f0f));
-  v_store(result, bytes);
+  past_cache ? v_stream(result, bytes) : v_store(result, bytes);
 }
 
 QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups, const qk_stream *streams,
@@ -61,6 +61,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
   const bool far = streams[groups->source].far;
   const char *source = streams[groups->source].data;
   char *result = streams[0].data;
+  const bool past_cache = qk_streams_row(&streams[0], result);
   row_quantizers all;
   for (ptrdiff_t first = 0; first < rows; first += ROWS_AT_ONCE) {
     const int count = (int)QK_MIN(ROWS_AT_ONCE, rows - first);
@@ -73,7 +74,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
     if (far) \
       QK_UNROLL for (int line = 0, end = 4 * LANES * qk_size(from); line < end; line += QK_LINE) \
           __builtin_prefetch(source + QK_PREFETCH_AHEAD + line); \
-    convert_four(from, to, code, result, source, &all, (size_t[]){__VA_ARGS__}); \
+    convert_four(from, to, code, result, source, &all, (size_t[]){__VA_ARGS__}, past_cache); \
   }
     if (per_row % 4 == 0) CONVERT(ROW(0), ROW(0), ROW(0), ROW(0))
     if (per_row == 2) CONVERT(v / 2, v / 2, v / 2 + 1, v / 2 + 1)
@@ -83,7 +84,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
     vi32 padded[4];
     v_pad(padded, 4, source, total % 4 * LANES * qk_size(from));
     convert_four(from, to, code, (char *)padded, (const char *)padded, &all,
-                 (size_t[]){ROW(0), ROW(QK_MIN(1, total - v - 1)), ROW(total - v - 1), ROW(0)});
+                 (size_t[]){ROW(0), ROW(QK_MIN(1, total - v - 1)), ROW(total - v - 1), ROW(0)}, false);
     v_copy(result, (const char *)padded, total % 4 * LANES * qk_size(to));
 #undef CONVERT
 #undef ROW

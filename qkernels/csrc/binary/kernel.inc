@@ -39,9 +39,7 @@ QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_st
     if (pass == PADDED && (reads || stores)) s = (qk_stream){.data = padded};
     int variant = (at->slot != QK_NO_SLOT && s.splat) + CONVERTING * at->to_float;
     if (stores)
-      variant = pass == WHOLE && s.past_cache && ((uintptr_t)s.data | (uintptr_t)s.row_stride) % QK_LINE == 0
-                    ? STREAMING
-                    : PLAIN;
+      variant = pass == WHOLE && qk_streams_row(&s, s.data) && s.row_stride % QK_STREAMED_PIECE == 0 ? STREAMING : PLAIN;
     if (at->opcode < QK_OP_LOAD && heavy_steps[at->opcode])
       ADD(OP_HEAVY, PLAIN, s.data, s.step, s.row_stride, at);
     else
@@ -49,12 +47,6 @@ QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_st
   }
   ADD(OP_LEAVE, PLAIN, padded, 0, 0, NULL);
 #undef ADD
-}
-
-static bool is_in_place(const qk_program *program, const qk_stream *streams) {
-  for (int i = 1; i < program->streams; i++)
-    if (streams[i].data == streams[0].data) return true;
-  return false;
 }
 
 static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
@@ -70,7 +62,7 @@ static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrd
   // A row is whole blocks, then short ones. The last of those overlaps the one before if it can, and is else padded.
   const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2, whole = BLOCK * lanes, small = SHORT_BLOCK * lanes;
   const ptrdiff_t ragged = cols & (small - 1);
-  const bool pads = ragged && (cols < small || is_in_place(program, streams));
+  const bool pads = ragged && (cols < small || streams[0].in_place);
   bound ops[2][2 * program->length + 1], padded_ops[pads ? 2 * program->length + 1 : 1];
   if (cols >= whole) bind(ops[WHOLE], WHOLE, program, streams, &&left, handlers, (char *)padded);
   if (cols >= small && cols & (whole - 1)) bind(ops[SHORT], SHORT, program, streams, &&left, handlers, (char *)padded);
@@ -134,7 +126,7 @@ static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrd
 static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_program *program = code;
   const ptrdiff_t block = SHORT_BLOCK * VBYTES >> program->lane_bytes / 2, ragged = cols & (block - 1);
-  const ptrdiff_t rest = ragged && (cols < block || is_in_place(program, streams)) ? ragged : 0;
+  const ptrdiff_t rest = ragged && (cols < block || streams[0].in_place) ? ragged : 0;
   if (rest) run_fused_padded(program, streams, rows, cols - rest, rest, block);
   if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }

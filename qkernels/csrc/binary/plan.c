@@ -12,6 +12,9 @@ enum {
   UNSTAGED_TILE = 4 << 10,       // elements
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
+  CROWDING_BYTES = 14 << 20,     // and from here on some of it, where others share that cache
+  TURN_BYTES = 4 << 10,          // of the result, where cached and streamed rows take turns
+  LEAST_IN_TURNS = 1 << 20,      // bytes of the result in one call of the kernel, for the two to lie far apart
 };
 
 static const float STAGING_NANOSECONDS = 0.012f;  // per byte
@@ -55,7 +58,7 @@ static ptrdiff_t bytes_moved(const qk_plan *plan) {
   return total;
 }
 
-static bool has_short_rows(const qk_plan *plan, ptrdiff_t moved) {
+static bool has_short_rows(const qk_plan *plan) {
   const ptrdiff_t cols = plan->nest->extent[0];
   if (!plan->job->short_rows || cols % 16 || cols > 512 || plan->nest->extent[1] < 8) return false;
   for (int i = 0; i < plan->nest->count; i++) {
@@ -63,15 +66,15 @@ static bool has_short_rows(const qk_plan *plan, ptrdiff_t moved) {
         access_over(plan, 0, i) == QK_SPLAT && (!stride(plan, 1, i) || stride(plan, 1, i) == size(plan, i));
     if (i < 2 ? access_over(plan, 1, i) != QK_DENSE : !per_row) return false;
   }
-  return size(plan, 0) == 1 || moved <= CACHE_BYTES;  // it does not store around the caches
+  return true;
 }
 
-static void choose_run(qk_plan *plan, ptrdiff_t moved) {
+static void choose_run(qk_plan *plan) {
   const qk_nest *nest = plan->nest;
   plan->flat = 0;
   plan->period = 1;
   // Accumulators cannot be staged, so reductions deal with short rows themselves.
-  plan->kernel = has_short_rows(plan, moved) ? plan->job->short_rows : plan->job->kernel;
+  plan->kernel = has_short_rows(plan) ? plan->job->short_rows : plan->job->kernel;
   const bool flattens = plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1);
   while (flattens && plan->flat + 1 < nest->ndim && plan->period * nest->extent[plan->flat] < SHORTEST_RUN)
     plan->period *= nest->extent[plan->flat++];
@@ -137,21 +140,45 @@ static ptrdiff_t pattern_length(const qk_plan *plan, ptrdiff_t budget) {
   return 0;
 }
 
-static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
+static bool has_long_runs(const qk_plan *plan) { return plan->span * size(plan, 0) >= SHORTEST_STREAMED; }
+
+// Short runs can be streamed if they adjoin, and no end needs an ordinary store.
+static bool has_whole_runs(const qk_plan *plan) {
+  const bool whole_blocks = plan->span % WHOLE_BLOCKS == 0 || plan->kernel == plan->job->short_rows;
+  return whole_blocks && !plan->staged_count && access_over(plan, plan->flat + 1, 0) == QK_DENSE &&
+         qk_can_stream(plan->nest->base[0]);
+}
+
+// Stores around the caches take a way of their own, with about a third of the speed that a thread has to the last-level
+// cache. The share of the result that keeps both ways busy is the fastest, if the rest fits.
+static int choose_streaming(const qk_plan *plan, ptrdiff_t moved) {
+  if (moved <= CROWDING_BYTES || !(has_long_runs(plan) || has_whole_runs(plan))) return 0;
+  const ptrdiff_t result = bytes_of(plan, 0);
+  int every = (int)QK_MIN(16, (7 * result * plan->threads + moved) / (2 * moved));
+  while (every > 1 && moved - result / every > CACHE_BYTES) every--;
+  if (every <= 1) return 1;
+  const ptrdiff_t rows = has_long_runs(plan) ? 1 : plan->nest->extent[plan->flat + 1];
+  const bool can_take_turns = plan->job->is_fused && plan->kernel == plan->job->kernel &&
+                              (!plan->staged_count || plan->only_patterns) &&
+                              rows * plan->span * size(plan, 0) >= LEAST_IN_TURNS;
+  return can_take_turns ? every : moved > CACHE_BYTES;
+}
+
+static void choose_caching(qk_plan *plan) {
   const qk_job *job = plan->job;
+  const ptrdiff_t moved = bytes_moved(plan);
   const bool dense_result =
       !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)plan->nest->base[0] % size(plan, 0) == 0;
   plan->in_place = is_in_place(plan->nest);
   // So large a result comes from the OS, which leaves its pages in the cache when it clears them.
   const bool cached_result = plan->in_place || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
-  plan->past_cache = dense_result && plan->kernel == job->kernel && moved > CACHE_BYTES && !cached_result &&
-                     plan->span * size(plan, 0) >= SHORTEST_STREAMED;
+  plan->streamed_every = dense_result && !cached_result ? choose_streaming(plan, moved) : 0;
   // Prefetching only gets in the way within the caches, and in a job that mostly waits for the lines of its result.
-  plan->far =
-      moved > CACHE_BYTES && (plan->past_cache || cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
-  plan->aligns = dense_result && (plan->span >= 8192 || plan->past_cache);
-  if (job->aligns_itself && !plan->past_cache && !plan->in_place && !plan->staged_count) plan->aligns = false;
-  plan->aligned = plan->past_cache ? 0 : widest_array(plan);
+  plan->far = plan->streamed_every ? plan->streamed_every == 1
+                                   : moved > CACHE_BYTES && (cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
+  const bool aligns_itself = job->is_fused && !plan->in_place && !plan->staged_count;
+  plan->aligns = plan->streamed_every ? has_long_runs(plan) : dense_result && plan->span >= 8192 && !aligns_itself;
+  plan->aligned = plan->streamed_every ? 0 : widest_array(plan);
   plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
 }
 
@@ -164,20 +191,21 @@ static void cut_into_tiles(qk_plan *plan, qk_nest *nest) {
     rows_repeat &= !stride(plan, plan->flat + 1, i);
   }
   const ptrdiff_t *rows = &nest->extent[plan->flat + 1];
-  const ptrdiff_t budget = staged_bytes ? STAGING_BYTES / staged_bytes : UNSTAGED_TILE;
+  const bool takes_turns = plan->streamed_every > 1 && plan->aligns;
+  const ptrdiff_t budget = takes_turns ? TURN_BYTES / size(plan, 0) : staged_bytes ? STAGING_BYTES / staged_bytes : UNSTAGED_TILE;
   const ptrdiff_t pattern = plan->only_patterns ? pattern_length(plan, budget) : 0;
   plan->tile_cols = pattern ? pattern : QK_MAX(WHOLE_BLOCKS, budget / WHOLE_BLOCKS * WHOLE_BLOCKS);
   plan->tile_rows = QK_MAX(1, budget / plan->span);
   if (staged_bytes && rows_repeat) plan->tile_rows = QK_MAX(plan->tile_rows, 16);  // they share the buffers
-  if (plan->only_patterns && plan->span > 16 * plan->tile_cols) plan->tile_rows = 1;
-  if (!staged_bytes && *rows >= 8 * plan->threads) plan->tile_cols = plan->span;
+  if ((plan->only_patterns || takes_turns) && plan->span > 16 * plan->tile_cols) plan->tile_rows = 1;
+  if (!staged_bytes && !takes_turns && *rows >= 8 * plan->threads) plan->tile_cols = plan->span;
   const bool transposes = staged_bytes && fit_transposed(plan, nest, staged_bytes);
   plan->tile_rows = QK_MIN(plan->tile_rows, *rows);
 
   const bool rows_line_up = stride(plan, plan->flat + 1, plan->aligned) % QK_LINE == 0;
   if (plan->aligns && plan->tile_rows > 1 && !rows_line_up) {
     if (staged_bytes && (transposes || rows_repeat))
-      plan->aligns = plan->past_cache = false;
+      plan->aligns = plan->streamed_every = 0;
     else
       plan->tile_rows = 1;
   }
@@ -192,6 +220,7 @@ static void cut_into_tiles(qk_plan *plan, qk_nest *nest) {
   plan->periods_per_tile = QK_MIN(qk_ceil_div(plan->tile_cols, plan->period) + plan->aligns, nest->extent[plan->flat]);
   plan->col_tiles = qk_ceil_div(plan->span, plan->tile_cols);
   plan->row_tiles = qk_ceil_div(*rows, plan->tile_rows);
+  plan->folds = (plan->only_patterns && plan->tile_cols % plan->period == 0) || (takes_turns && !staged_bytes);
   plan->joins_rows = !staged_bytes && plan->col_tiles == 1 && (!plan->aligns || rows_line_up);
   plan->tiles = plan->col_tiles * plan->row_tiles;
   for (int dim = plan->flat + 2; dim < nest->ndim; dim++) plan->tiles *= nest->extent[dim];
@@ -204,8 +233,7 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   if (!nest->ndim) nest->strides[0] = size(plan, 0);  // a single element
   plan->elements = 1;
   for (int dim = 0; dim < nest->ndim; dim++) plan->elements *= nest->extent[dim];
-  const ptrdiff_t moved = bytes_moved(plan);
-  choose_run(plan, moved);
+  choose_run(plan);
 
   int patterns = 0;
   float nanoseconds = job->nanoseconds;
@@ -222,7 +250,7 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->only_patterns = patterns && patterns == plan->staged_count;
   plan->nanoseconds = (double)plan->elements * nanoseconds;
   plan->threads = qk_threads_for(runtime, plan->nanoseconds);
-  choose_caching(plan, moved);
+  choose_caching(plan);
   cut_into_tiles(plan, nest);
   plan->tasks = QK_MIN(plan->tiles, qk_tasks_for(plan->threads, plan->nanoseconds));
 }
@@ -237,8 +265,8 @@ void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
       .row_stride = row_stride,
       .splat = plan->access[operand] == QK_SPLAT,
       .far = plan->far && !staged && (!operand || stride(plan, plan->flat, operand) || row_stride),
-      .past_cache = plan->past_cache,
-      .rewritable = !plan->in_place,
+      .in_place = plan->in_place,
+      .streamed_every = (uint8_t)plan->streamed_every,
   };
 }
 

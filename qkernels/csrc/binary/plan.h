@@ -21,8 +21,10 @@ typedef struct {
   int threads;
   bool aligns;  // tiles start on the cache lines of operand `aligned`
   int aligned, aligned_shift;
-  bool far, past_cache, in_place;
+  bool far, in_place;
+  int streamed_every;  // as in a qk_stream
   bool only_patterns;  // there are staged operands, and each only repeats along the run
+  bool folds;          // the whole tiles of a long run go to the kernel together, as its rows
   bool joins_rows;     // a task may run its tiles as one
   int staged_count;
   uint8_t access[QK_MAX_OPERANDS];

@@ -140,7 +140,7 @@ static bool tabulate(qk_chain *chain, const qk_backend *backend, int cost) {
   if (!lookup.input) return false;
   chain->program.lookup = lookup;
   job->kernel = backend->lookup->run;
-  job->aligns_itself = false;
+  job->is_fused = false;
   job->nanoseconds = nanoseconds_per_element(chain, QK_MIN(cost, 2 * backend->lookup->cost));
   return true;
 }
@@ -149,7 +149,7 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   qk_job *job = &chain->job;
   const bool narrowed = narrow(chain), fused = fuse(chain, backend);
   job->kernel = fused ? backend->binary->fused : backend->binary->chain;
-  job->aligns_itself = fused;
+  job->is_fused = fused;
   job->program = &chain->program;
   job->program_bytes = sizeof chain->program;
   job->nanoseconds = 0;

@@ -11,9 +11,9 @@ QK_INLINE void map_row(const uint8_t *source, char *to, const char *from, ptrdif
   if (cols < VBYTES) return v_store_short(to, FIND(v_load_short(from, cols)), cols);
   // The ends overlap the aligned vectors. They are read first, in case this is in place.
   const vi32 first = FIND(v_load_once(from)), last = FIND(v_load_once(from + cols - VBYTES));
-  ptrdiff_t col = -(uintptr_t)to % VBYTES;
+  ptrdiff_t col = -(uintptr_t)to % (past_cache ? QK_STREAMED_PIECE : VBYTES);
   const bool has_head = col;
-  for (; far && col + VBYTES <= cols; col += VBYTES) {
+  for (; (far || past_cache) && col + VBYTES <= cols; col += VBYTES) {
     __builtin_prefetch(from + col + QK_PREFETCH_AHEAD);
     past_cache ? v_stream(to + col, FIND(v_load_once(from + col))) : v_store(to + col, FIND(v_load_once(from + col)));
   }
@@ -47,7 +47,7 @@ static void run(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t 
       lookup->direct(code, all_bytes, shared ? 1 : QK_MIN(TABLES, rows - row), 256);
     }
     map_row(tables[shared ? 0 : row % TABLES], result.data + row * result.row_stride,
-            input.data + row * input.row_stride, cols, input.far, result.past_cache);
+            input.data + row * input.row_stride, cols, input.far, result.streamed_every);
   }
 }
 

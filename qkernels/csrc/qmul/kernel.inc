@@ -59,7 +59,7 @@ QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams,
   ptrdiff_t col = 0;
 #define ADVANCE col += VBYTES, lhs += lhs_step, rhs += rhs_step
 #define COMPUTE compute(is, c, v_load_once(lhs), v_load_once(rhs), spread + (is.per_element ? col : 0))
-  const bool past_cache = streams[QK_QMUL_RESULT].past_cache && (uintptr_t)result % QK_LINE == 0;
+  const bool past_cache = qk_streams_row(&streams[QK_QMUL_RESULT], result);
   // So much arithmetic per line keeps the CPU from reaching far ahead by itself, even within the caches.
   const ptrdiff_t ahead = streams[QK_QMUL_RESULT].far ? QK_PREFETCH_AHEAD : 1024;
   // Two vectors side by side keep more of the CPU busy than one long dependency chain.
