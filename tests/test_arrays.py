@@ -219,6 +219,44 @@ def test_results_too_large_for_the_caches(backend, steps):
         assert np.array_equal(qk.binary("add", x, operand, post_ops=steps, out=out), want, equal_nan=True)
 
 
+@pytest.mark.parametrize("shape", [(3_500_003,), (4001, 1024), (70001, 48), (2, 2000, 768), (3, 1_300_000)])
+def test_results_that_are_partly_streamed(backend, shape):
+    q = np.resize(np.arange(-128, 123, dtype=i8), shape)
+    for offset, axis in ((4, -1), (1, -1), (4, 0)):
+        scale = np.resize(f32([0.5, 3, 7]), shape[axis] if shape[axis] < 100_000 else 1)
+        out = guarded(np.zeros(q.size + offset, f32))[offset:].reshape(shape)
+        want = q * (scale if axis else scale.reshape(-1, *[1] * (q.ndim - 1)))
+        assert np.array_equal(qk.dequantize(q, scale, axis=axis, out=out), want)
+        assert np.array_equal(qk.quantize(want, scale, axis=axis, out=guarded(np.zeros_like(q))), q)
+
+
+def test_groups_too_large_for_the_caches(backend):
+    q = np.resize(np.arange(-128, 123, dtype=i8), (1300, 4096))
+    scale = np.resize(f32([0.5, 3, 7]), (1300, 128))
+    want = q * scale.repeat(32, 1)
+    assert np.array_equal(qk.dequantize(q, scale, group_size=32), want)
+    assert np.array_equal(qk.quantize(want, scale, group_size=32), q)
+
+
+@pytest.mark.parametrize("shape", [(16, 16), (17, 130), (70, 33), (3, 40, 50), (19, 18, 17), (300, 700)])
+def test_inputs_whose_order_outweighs_the_results(backend, shape):
+    rng = np.random.default_rng(0)
+    for dtype, result in ((f32, i8), (f32, np.int16), (i8, i8), (f32, f32)):
+        a, b = (guarded(values(rng, shape, dtype)).T for _ in range(2))
+        want = ref.store(ref.chain(ref.lanes(a), [("sub", b)]), result)
+        for out in (guarded(np.zeros(a.shape, result)), np.zeros(a.shape, np.dtype(result).newbyteorder())[::-1]):
+            assert np.array_equal(qk.binary("sub", a, b, out=out), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(3, 37, 500), (2, 3, 5, 300), (9, 2, 9000)])
+def test_tables_that_a_batch_shares(backend, shape):
+    rng = np.random.default_rng(0)
+    x, scale = values(rng, shape, i8), rng.uniform(0.1, 2, (shape[-2], 1)).astype(f32)
+    want = ref.store(ref.chain(ref.lanes(x), [("mul", scale), ("add", 0.25), "abs"]), i8)
+    for out in (guarded(np.zeros_like(x)), np.zeros_like(x)[::-1], x):
+        assert_same(qk.binary("mul", x, scale, post_ops=[("add", 0.25), "abs"], out=out), want)
+
+
 def test_quantized_arithmetic_too_large_for_the_caches(backend):
     a = np.resize(np.arange(-128, 123, dtype=i8), 9_000_001)
     assert np.array_equal(qk.ele_qmul(a, a, 0.1, 0.1, 1), np.resize(qk.ele_qmul(a[:251], a[:251], 0.1, 0.1, 1), a.size))

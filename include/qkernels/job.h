@@ -9,12 +9,14 @@ enum { QK_MAX_OPERANDS = 112, QK_MAX_STREAMS = QK_MAX_OPERANDS + 8 };
 typedef struct {
   char *data;
   ptrdiff_t step;  // bytes from one element to the next
-  ptrdiff_t row_stride;
-  bool splat;       // one element stands for the row; `step` is 0
-  bool far;         // the job is too large for the caches: prefetch an input
+  ptrdiff_t row_stride, plane_stride;
+  int32_t ahead;  // unless 0, it pays to prefetch this many bytes ahead
+  bool splat;     // one element stands for the row; `step` is 0
+  bool far;       // the job has operands to prefetch
   // Of the result:
   bool in_place;           // it is an input too, so no element may be computed twice
   uint8_t streamed_every;  // one row in this many is stored around the caches, or none for 0
+  int32_t more_planes;     // only for a job with a `planes_input`
 } qk_stream;
 
 QK_INLINE bool qk_can_stream(const char *address) { return (uintptr_t)address % QK_STREAMED_PIECE == 0; }
@@ -24,8 +26,6 @@ QK_INLINE bool qk_streams_row(const qk_stream *result, const char *row) {
 
 // A kernel touches only the elements that it is given, at any alignment, and may change `streams`.
 typedef void qk_kernel(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols);
-
-enum { QK_PREFETCH_AHEAD = 6144 };  // bytes
 
 QK_INLINE void qk_next_row(qk_stream *streams, int count) {
   for (int i = 0; i < count; i++) streams[i].data += streams[i].row_stride;
@@ -44,7 +44,9 @@ typedef struct {
   // thread's.
   bool reduces;
   bool is_fused;    // its kernel aligns long rows by itself, unless in place, and can stream some rows only
-  bool new_result;     // just allocated
+  bool new_result;  // just allocated
+  // Unless 0: the kernel can take several planes of rows at once, in which only this operand and the result differ.
+  int planes_input;
   ptrdiff_t copy_stride;
   int group_back;        // the group axis, in places before the last
   ptrdiff_t group_size;  // 0 without groups
@@ -57,7 +59,7 @@ QK_INLINE void qk_job_init(qk_job *job) {
   job->reduces = job->new_result = job->is_fused = false;
   job->short_rows = NULL;
   job->copy_stride = job->group_size = 0;
-  job->ndim = job->count = 0;
+  job->ndim = job->count = job->planes_input = 0;
 }
 
 QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
@@ -91,8 +93,8 @@ QK_INLINE ptrdiff_t *qk_nest_strides(const qk_nest *nest, int dim) { return nest
 ptrdiff_t qk_nest_bytes(const qk_job *job);
 void qk_nest_place(qk_nest *nest, const qk_job *job, void *memory);
 void qk_nest_fill(qk_nest *nest, const qk_job *job);
-// Drops, turns, sorts and merges loops, so that operand 0 is walked forward in the longest runs.
-void qk_nest_simplify(qk_nest *nest, bool may_turn);
+// Drops, turns, sorts and merges loops, so that operand `leader` is walked forward in the longest runs.
+void qk_nest_simplify(qk_nest *nest, int leader, bool may_turn);
 void qk_nest_swap(qk_nest *nest, int a, int b);
 // As qk_run. It rearranges the nest.
 int qk_run_nest(const qk_runtime *runtime, const qk_job *job, qk_nest *nest);

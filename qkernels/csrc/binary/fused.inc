@@ -15,13 +15,14 @@ typedef struct {
   const float *factors;  // of scales that all rows share
   vi32 splat;
   int width;  // of an element
-  bool is_splat, far;
+  bool is_splat;
+  int32_t ahead;
 } cursor;
 
 QK_INLINE cursor start(const qk_stream *stream, ptrdiff_t row, int size, bool is_splat, const float *factors) {
   if (!size) return (cursor){0};
   const char *at = stream->data + row * stream->row_stride;
-  return (cursor){at, factors, v_splat(at, size), size, is_splat, stream->far};
+  return (cursor){at, factors, v_splat(at, size), size, is_splat, stream->ahead};
 }
 
 // A well-predicted branch per step costs less than addressing by a stride that the compiler does not know.
@@ -81,10 +82,9 @@ static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdi
   return (const float *)buffer;
 }
 
-QK_INLINE void prefetch(cursor c, ptrdiff_t col, int size, int block) {
-  if (!c.far) return;
-  for (int line = 0; line < block * size; line += QK_LINE)
-    __builtin_prefetch(c.at + col * size + QK_PREFETCH_AHEAD + line);
+QK_INLINE void prefetch(const char *at, int32_t ahead, int bytes) {
+  if (!ahead) return;
+  for (int line = 0; line < bytes; line += QK_LINE) __builtin_prefetch(at + ahead + line);
 }
 
 // Where only some rows are streamed, those are the last ones, and take turns with the others. So the two ways to memory
@@ -93,7 +93,9 @@ typedef struct {
   ptrdiff_t cached, streamed, until_streamed;
 } row_order;
 
-QK_INLINE row_order order_rows(ptrdiff_t rows, int every) { return (row_order){0, every ? rows - rows / every : 0, every}; }
+QK_INLINE row_order order_rows(ptrdiff_t rows, int every) {
+  return (row_order){0, every ? rows - rows / every : 0, every};
+}
 
 QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
   if (order->until_streamed) return order->cached++;
@@ -119,7 +121,7 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
   __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true), col, &q) \
                                      : step_##step(value, known(c##k, false), col, &q); \
   if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
-#define PREFETCH(k, step) prefetch(c##k, col, SIZE_OF_##step, block);
+#define PREFETCH(k, step) prefetch(c##k.at + col * SIZE_OF_##step, c##k.ahead, block * SIZE_OF_##step);
 #define RUN_BLOCK(past_cache, to, ...) \
   bool top_halves = false; \
   EACH_STEP(APPLY, __VA_ARGS__) \
@@ -158,6 +160,7 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
       ptrdiff_t col = head; \
       for (; (out.far || past_cache) && col <= last; col += block) { \
         EACH_STEP(PREFETCH, from, __VA_ARGS__) \
+        prefetch(result + col * size, out.ahead, block * size); \
         RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \
       const ptrdiff_t resumed = col; \

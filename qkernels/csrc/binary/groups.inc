@@ -11,7 +11,7 @@ typedef struct {
 
 QK_INLINE vi32 row_parameters(const qk_stream *stream, qk_type type, ptrdiff_t row, ptrdiff_t count) {
   const char *at = stream->data + row * stream->row_stride;
-  if (stream->far) __builtin_prefetch(at + 2048);
+  if (stream->ahead) __builtin_prefetch(at + 2048);
   if (type == QK_F32 && stream->row_stride && count >= LANES) return v_load(at);
   return stream->row_stride ? load_some_lanes(at, type, count) : splat_lanes(at, type);
 }
@@ -58,7 +58,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
                               ptrdiff_t rows, ptrdiff_t cols) {
   const size_t per_row = cols / LANES, reciprocal = (1 << 26) / per_row + 1;
   const qk_type code = groups->to;
-  const bool far = streams[groups->source].far;
+  const ptrdiff_t ahead = streams[groups->source].ahead;
   const char *source = streams[groups->source].data;
   char *result = streams[0].data;
   const bool past_cache = qk_streams_row(&streams[0], result);
@@ -71,9 +71,9 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
 #define ROW(i) ((v + (i)) * reciprocal >> 26)
 #define CONVERT(...) \
   for (; v + 4 <= total; v += 4, source += 4 * LANES * qk_size(from), result += 4 * LANES * qk_size(to)) { \
-    if (far) \
+    if (ahead) \
       QK_UNROLL for (int line = 0, end = 4 * LANES * qk_size(from); line < end; line += QK_LINE) \
-          __builtin_prefetch(source + QK_PREFETCH_AHEAD + line); \
+          __builtin_prefetch(source + ahead + line); \
     convert_four(from, to, code, result, source, &all, (size_t[]){__VA_ARGS__}, past_cache); \
   }
     if (per_row % 4 == 0) CONVERT(ROW(0), ROW(0), ROW(0), ROW(0))

@@ -33,13 +33,14 @@ QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_st
   for (const qk_instruction *at = program->code; at < program->code + program->length; at++) {
     qk_stream s = streams[at->slot];
     const bool stores = at == program->code + program->length - 1, reads = at->slot != QK_NO_SLOT && s.step;
-    if (pass == WHOLE && reads && !stores && s.far)
-      ADD(OP_PREFETCH, PLAIN, s.data + QK_PREFETCH_AHEAD, s.step, s.row_stride, NULL);
+    if (pass == WHOLE && reads && !stores && s.ahead)
+      ADD(OP_PREFETCH, PLAIN, s.data + s.ahead, s.step, s.row_stride, NULL);
     if (pass == PADDED && reads) ADD(OP_PAD, PLAIN, s.data, s.step, s.row_stride, NULL);
     if (pass == PADDED && (reads || stores)) s = (qk_stream){.data = padded};
     int variant = (at->slot != QK_NO_SLOT && s.splat) + CONVERTING * at->to_float;
     if (stores)
-      variant = pass == WHOLE && qk_streams_row(&s, s.data) && s.row_stride % QK_STREAMED_PIECE == 0 ? STREAMING : PLAIN;
+      variant =
+          pass == WHOLE && qk_streams_row(&s, s.data) && s.row_stride % QK_STREAMED_PIECE == 0 ? STREAMING : PLAIN;
     if (at->opcode < QK_OP_LOAD && heavy_steps[at->opcode])
       ADD(OP_HEAVY, PLAIN, s.data, s.step, s.row_stride, at);
     else

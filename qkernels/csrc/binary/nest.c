@@ -52,15 +52,16 @@ static bool continues(const qk_nest *nest, int inner, int outer) {
   return true;
 }
 
-static ptrdiff_t pace(const qk_nest *nest, int dim) { return qk_abs(qk_nest_strides(nest, dim)[0]); }
+static ptrdiff_t pace(const qk_nest *nest, int dim, int leader) { return qk_abs(qk_nest_strides(nest, dim)[leader]); }
 
-void qk_nest_simplify(qk_nest *nest, bool may_turn) {
+void qk_nest_simplify(qk_nest *nest, int leader, bool may_turn) {
   int sorted = 0;
   for (int dim = 0; dim < nest->ndim; dim++) {
     if (nest->extent[dim] == 1) continue;
-    if (may_turn && qk_nest_strides(nest, dim)[0] < 0) turn(nest, dim);
+    if (may_turn && qk_nest_strides(nest, dim)[leader] < 0) turn(nest, dim);
     qk_nest_swap(nest, sorted, dim);
-    for (int at = sorted++; at > 0 && pace(nest, at) < pace(nest, at - 1); at--) qk_nest_swap(nest, at, at - 1);
+    for (int at = sorted++; at > 0 && pace(nest, at, leader) < pace(nest, at - 1, leader); at--)
+      qk_nest_swap(nest, at, at - 1);
   }
   nest->ndim = 0;
   for (int dim = 0; dim < sorted; dim++) {

@@ -13,6 +13,7 @@ enum {
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
   CROWDING_BYTES = 14 << 20,     // and from here on some of it, where others share that cache
+  PREFETCH_AHEAD = 6 << 10,      // bytes
   TURN_BYTES = 4 << 10,          // of the result, where cached and streamed rows take turns
   LEAST_IN_TURNS = 1 << 20,      // bytes of the result in one call of the kernel, for the two to lie far apart
 };
@@ -174,12 +175,21 @@ static void choose_caching(qk_plan *plan) {
   const bool cached_result = plan->in_place || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
   plan->streamed_every = dense_result && !cached_result ? choose_streaming(plan, moved) : 0;
   // Prefetching only gets in the way within the caches, and in a job that mostly waits for the lines of its result.
-  plan->far = plan->streamed_every ? plan->streamed_every == 1
-                                   : moved > CACHE_BYTES && (cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
+  plan->far = plan->streamed_every
+                  ? plan->streamed_every == 1
+                  : moved > CACHE_BYTES && (cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
   const bool aligns_itself = job->is_fused && !plan->in_place && !plan->staged_count;
   plan->aligns = plan->streamed_every ? has_long_runs(plan) : dense_result && plan->span >= 8192 && !aligns_itself;
   plan->aligned = plan->streamed_every ? 0 : widest_array(plan);
   plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
+}
+
+static bool takes_planes(const qk_plan *plan) {
+  const int dim = plan->flat + 2, input = plan->job->planes_input;
+  if (!input || dim >= plan->nest->ndim || plan->nest->extent[dim] > INT32_MAX) return false;
+  for (int i = 1; i < plan->nest->count; i++)
+    if (i != input && stride(plan, dim, i)) return false;
+  return plan->joins_rows && !plan->aligns && plan->row_tiles >= plan->threads;
 }
 
 static void cut_into_tiles(qk_plan *plan, qk_nest *nest) {
@@ -192,14 +202,16 @@ static void cut_into_tiles(qk_plan *plan, qk_nest *nest) {
   }
   const ptrdiff_t *rows = &nest->extent[plan->flat + 1];
   const bool takes_turns = plan->streamed_every > 1 && plan->aligns;
-  const ptrdiff_t budget = takes_turns ? TURN_BYTES / size(plan, 0) : staged_bytes ? STAGING_BYTES / staged_bytes : UNSTAGED_TILE;
+  const ptrdiff_t budget = takes_turns    ? TURN_BYTES / size(plan, 0)
+                           : staged_bytes ? STAGING_BYTES / staged_bytes
+                                          : UNSTAGED_TILE;
   const ptrdiff_t pattern = plan->only_patterns ? pattern_length(plan, budget) : 0;
   plan->tile_cols = pattern ? pattern : QK_MAX(WHOLE_BLOCKS, budget / WHOLE_BLOCKS * WHOLE_BLOCKS);
   plan->tile_rows = QK_MAX(1, budget / plan->span);
   if (staged_bytes && rows_repeat) plan->tile_rows = QK_MAX(plan->tile_rows, 16);  // they share the buffers
   if ((plan->only_patterns || takes_turns) && plan->span > 16 * plan->tile_cols) plan->tile_rows = 1;
   if (!staged_bytes && !takes_turns && *rows >= 8 * plan->threads) plan->tile_cols = plan->span;
-  const bool transposes = staged_bytes && fit_transposed(plan, nest, staged_bytes);
+  const bool transposes = plan->transposes = staged_bytes && fit_transposed(plan, nest, staged_bytes);
   plan->tile_rows = QK_MIN(plan->tile_rows, *rows);
 
   const bool rows_line_up = stride(plan, plan->flat + 1, plan->aligned) % QK_LINE == 0;
@@ -223,15 +235,43 @@ static void cut_into_tiles(qk_plan *plan, qk_nest *nest) {
   plan->folds = (plan->only_patterns && plan->tile_cols % plan->period == 0) || (takes_turns && !staged_bytes);
   plan->joins_rows = !staged_bytes && plan->col_tiles == 1 && (!plan->aligns || rows_line_up);
   plan->tiles = plan->col_tiles * plan->row_tiles;
+  if (takes_planes(plan)) plan->planes = nest->extent[plan->flat + 2], nest->extent[plan->flat + 2] = 1;
   for (int dim = plan->flat + 2; dim < nest->ndim; dim++) plan->tiles *= nest->extent[dim];
+}
+
+static bool spans_all_loops(const qk_plan *plan, int operand) {
+  for (int dim = 0; dim < plan->nest->ndim; dim++)
+    if (qk_abs(stride(plan, dim, operand)) < size(plan, operand)) return false;
+  return true;
+}
+
+// Usually the loops follow the result. But if more bytes lie in the order of an input, it is the result that is
+// transposed. The nest is in the result's order.
+static int choose_leader(const qk_plan *plan) {
+  const qk_nest *nest = plan->nest;
+  if (nest->ndim < 2 || stride(plan, 0, 0) != size(plan, 0) || nest->extent[0] < 16) return 0;
+  for (int dim = 1; dim < nest->ndim; dim++) {
+    int leader = 0, lead = 0;
+    for (int i = 0; i < nest->count && nest->extent[dim] >= 16; i++) {
+      if (!stride(plan, 0, i) || !stride(plan, dim, i)) continue;
+      if (stride(plan, 0, i) == size(plan, i)) lead -= size(plan, i);
+      if (stride(plan, dim, i) != size(plan, i)) continue;
+      lead += size(plan, i);
+      if (spans_all_loops(plan, i)) leader = i;
+    }
+    if (leader && lead > 0) return leader;
+  }
+  return 0;
 }
 
 void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {
   plan->job = job;
   plan->nest = nest;
-  qk_nest_simplify(nest, !job->reduces);
+  qk_nest_simplify(nest, 0, !job->reduces);
+  const int leader = job->reduces ? 0 : choose_leader(plan);
+  if (leader) qk_nest_simplify(nest, leader, false);
   if (!nest->ndim) nest->strides[0] = size(plan, 0);  // a single element
-  plan->elements = 1;
+  plan->elements = plan->planes = 1;
   for (int dim = 0; dim < nest->ndim; dim++) plan->elements *= nest->extent[dim];
   choose_run(plan);
 
@@ -255,6 +295,19 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->tasks = QK_MIN(plan->tiles, qk_tasks_for(plan->threads, plan->nanoseconds));
 }
 
+// No hardware prefetcher follows the short rows of a transposing tile.
+static bool prefetches_rows(const qk_plan *plan) {
+  return plan->transposes && plan->tile_cols < plan->span && plan->tile_rows > 1 && plan->elements >= 1 << 17;
+}
+
+static int32_t prefetch_distance(const qk_plan *plan, int operand) {
+  const ptrdiff_t row_stride = stride(plan, plan->flat + 1, operand);
+  if (plan->access[operand] == QK_STAGED || (!operand && plan->streamed_every)) return 0;
+  if (prefetches_rows(plan)) return plan->access[operand] == QK_DENSE ? (int32_t)(4 * row_stride) : 0;
+  const bool is_input = operand || plan->job->reduces;
+  return plan->far && is_input && (stride(plan, plan->flat, operand) || row_stride) ? PREFETCH_AHEAD : 0;
+}
+
 void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
   const bool staged = plan->access[operand] == QK_STAGED;
   const ptrdiff_t row_stride = stride(plan, plan->flat + 1, operand);
@@ -263,10 +316,13 @@ void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
               : plan->access[operand] == QK_SPLAT ? 0
                                                   : stride(plan, 0, operand),
       .row_stride = row_stride,
+      .plane_stride = plan->planes > 1 ? stride(plan, plan->flat + 2, operand) : 0,
       .splat = plan->access[operand] == QK_SPLAT,
-      .far = plan->far && !staged && (!operand || stride(plan, plan->flat, operand) || row_stride),
+      .ahead = prefetch_distance(plan, operand),
+      .far = plan->far || prefetches_rows(plan),
       .in_place = plan->in_place,
       .streamed_every = (uint8_t)plan->streamed_every,
+      .more_planes = (int32_t)plan->planes - 1,
   };
 }
 

@@ -18,10 +18,11 @@ typedef struct {
   ptrdiff_t elements, span, tile_cols, tile_rows, col_tiles, row_tiles, tiles, tasks;
   ptrdiff_t periods_per_tile;  // the most steps of loop `flat` that a tile touches
   double nanoseconds;
+  ptrdiff_t planes;  // that the kernel takes at once: 1, or all of loop `flat + 2`
   int threads;
   bool aligns;  // tiles start on the cache lines of operand `aligned`
   int aligned, aligned_shift;
-  bool far, in_place;
+  bool far, in_place, transposes;
   int streamed_every;  // as in a qk_stream
   bool only_patterns;  // there are staged operands, and each only repeats along the run
   bool folds;          // the whole tiles of a long run go to the kernel together, as its rows

@@ -66,7 +66,7 @@ QK_INLINE void extremes_of_rows(qk_type type, const qk_stream *streams, ptrdiff_
       for (col = -(uintptr_t)from % (LANES * qk_size(type)) / qk_size(type); col + 4 * LANES <= cols; col += 4 * LANES)
         QK_UNROLL for (int i = 0; i < 4; i++) {
           const char *at = from + (col + i * LANES) * qk_size(type);
-          if (i * LANES * qk_size(type) % QK_LINE == 0 && x.far) __builtin_prefetch(at + QK_PREFETCH_AHEAD);
+          if (i * LANES * qk_size(type) % QK_LINE == 0 && x.ahead) __builtin_prefetch(at + x.ahead);
           parts[i] = widen(parts[i], load_lanes(at, type), type);
         }
       e = merge(merge(parts[0], parts[1]), merge(parts[2], parts[3]));
@@ -124,7 +124,7 @@ static void run_extremes(const void *type, qk_stream *streams, ptrdiff_t rows, p
   if (!streams[1].splat && streams[1].step != 4) {  // accumulators that lie apart: each element becomes a row
     for (; rows--; qk_next_row(streams, 3)) {
       qk_stream turned[3];
-      for (int i = 0; i < 3; i++) turned[i] = (qk_stream){streams[i].data, 0, streams[i].step, true};
+      for (int i = 0; i < 3; i++) turned[i] = (qk_stream){streams[i].data, 0, streams[i].step, .splat = true};
       run_extremes(type, turned, cols, 1);
     }
     return;

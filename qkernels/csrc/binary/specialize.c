@@ -141,6 +141,7 @@ static bool tabulate(qk_chain *chain, const qk_backend *backend, int cost) {
   chain->program.lookup = lookup;
   job->kernel = backend->lookup->run;
   job->is_fused = false;
+  job->planes_input = lookup.input;
   job->nanoseconds = nanoseconds_per_element(chain, QK_MIN(cost, 2 * backend->lookup->cost));
   return true;
 }

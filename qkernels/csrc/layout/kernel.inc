@@ -138,6 +138,17 @@ QK_INLINE void transpose(int size, const loops *restrict l, char *dense, char *s
   EACH_PLANE transpose_plane(size, l, dense, strided);
 }
 
+static void transpose_inward(int size, const loops *l, char *dense, char *strided) {
+  WITH_SIZE(size, transpose, l, dense, strided);
+}
+
+// The same, with the sides' roles exchanged.
+static void transpose_outward(int size, const loops *l, char *dense, char *strided) {
+  const loops turned = {l->rows, l->cols,        l->planes,     l->row_pitch,
+                        size,    l->plane_pitch, l->col_stride, l->plane_stride};
+  transpose_inward(size, &turned, strided, dense);
+}
+
 #ifdef PICK_BYTES
 #include "pick.inc"
 #else
@@ -149,12 +160,13 @@ static void prepare(qk_box *box, ptrdiff_t elements) {
   const int size = box->size;
   box->partner = 1;
   box->method = box->stride[0] == size ? BY_ROW : box->stride[0] || box->is_result ? BY_ELEMENT : BY_SPLAT;
-  if (box->is_result) return;
   for (int dim = 1; box->method == BY_ELEMENT && dim < box->ndim; dim++) {
-    if (qk_abs(box->stride[dim]) != size || box->extent[dim] * box->extent[0] < 16) continue;
+    const ptrdiff_t step = box->is_result ? box->stride[dim] : qk_abs(box->stride[dim]);
+    if (step != size || box->extent[dim] * box->extent[0] < 16) continue;
     box->method = BY_TRANSPOSING;
     box->partner = dim;
   }
+  if (box->is_result) return;
   const bool fills_vectors = box->method == BY_TRANSPOSING
                                  ? QK_MIN(box->extent[0], box->extent[box->partner]) * size >= 16 &&
                                        QK_MAX(box->extent[0], box->extent[box->partner]) * size >= VBYTES
@@ -168,7 +180,7 @@ static void move_planes(const qk_box *box, const loops *l, char *dense, char *st
     case BY_ROW:
       return box->is_result ? move_rows(l, dense, strided, size, true) : move_rows(l, dense, strided, size, false);
     case BY_SPLAT: return WITH_SIZE(size, splat_rows, l, dense, strided);
-    case BY_TRANSPOSING: return WITH_SIZE(size, transpose, l, dense, strided);
+    case BY_TRANSPOSING: return (box->is_result ? transpose_outward : transpose_inward)(size, l, dense, strided);
     case BY_PICKING: return pick(box, l, dense, strided);
     default:
       return box->is_result ? WITH_SIZE(size, move_elements, l, dense, strided, true)

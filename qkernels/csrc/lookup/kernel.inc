@@ -2,9 +2,10 @@
 // The including file has picked a vocabulary, and defined KERNELS and COST.
 #include "qkernels/binary.h"
 
-enum { TABLES = 8 };  // made at once, where each row has its own
+enum { TABLES = 16 };  // made at once, where each row has its own
 
-QK_INLINE void map_row(const uint8_t *source, char *to, const char *from, ptrdiff_t cols, bool far, bool past_cache) {
+QK_INLINE void map_row(const uint8_t *source, char *to, const char *from, ptrdiff_t cols, ptrdiff_t ahead,
+                       bool past_cache) {
   vi32 table[256 / VBYTES];  // a copy can stay in registers
   QK_UNROLL for (int i = 0; i < 256 / VBYTES; i++) table[i] = v_load(source + i * VBYTES);
 #define FIND(bytes) v_lookup((const uint8_t *)table, bytes)
@@ -13,14 +14,18 @@ QK_INLINE void map_row(const uint8_t *source, char *to, const char *from, ptrdif
   const vi32 first = FIND(v_load_once(from)), last = FIND(v_load_once(from + cols - VBYTES));
   ptrdiff_t col = -(uintptr_t)to % (past_cache ? QK_STREAMED_PIECE : VBYTES);
   const bool has_head = col;
-  for (; (far || past_cache) && col + VBYTES <= cols; col += VBYTES) {
-    __builtin_prefetch(from + col + QK_PREFETCH_AHEAD);
+  for (; (ahead || past_cache) && col + VBYTES <= cols; col += VBYTES) {
+    __builtin_prefetch(from + col + ahead);
     past_cache ? v_stream(to + col, FIND(v_load_once(from + col))) : v_store(to + col, FIND(v_load_once(from + col)));
   }
   for (; col + VBYTES <= cols; col += VBYTES) v_store(to + col, FIND(v_load_once(from + col)));
 #undef FIND
   if (has_head) v_store(to, first);
   if (col < cols) v_store(to + cols - VBYTES, last);
+}
+
+QK_INLINE char *row_of(const qk_stream *stream, ptrdiff_t plane, ptrdiff_t row) {
+  return stream->data + plane * stream->plane_stride + row * stream->row_stride;
 }
 
 static void run(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
@@ -30,24 +35,32 @@ static void run(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t 
   bool suits = !input.splat, shared = true;
   for (int i = 1; i < program->streams; i++)
     if (i != lookup->input) suits &= streams[i].splat, shared &= !streams[i].row_stride;
-  if (!suits || (shared ? rows * cols : cols) < lookup->shortest) return lookup->direct(code, streams, rows, cols);
+  const ptrdiff_t planes = 1 + result.more_planes;
+  if (!suits || planes * (shared ? rows * cols : cols) < lookup->shortest) {
+    for (ptrdiff_t plane = 0; plane < planes; plane++) {
+      streams[0].data = row_of(&result, plane, 0), streams[lookup->input].data = row_of(&input, plane, 0);
+      lookup->direct(code, streams, rows, cols);
+    }
+    return;
+  }
 
 #define FOUR(n) n, n + 1, n + 2, n + 3
 #define SIXTEEN(n) FOUR(n), FOUR(n + 4), FOUR(n + 8), FOUR(n + 12)
 #define SIXTY_FOUR(n) SIXTEEN(n), SIXTEEN(n + 16), SIXTEEN(n + 32), SIXTEEN(n + 48)
   _Alignas(QK_LINE) static const uint8_t bytes[256] = {SIXTY_FOUR(0), SIXTY_FOUR(64), SIXTY_FOUR(128), SIXTY_FOUR(192)};
   _Alignas(QK_LINE) uint8_t tables[TABLES][256];
-  for (ptrdiff_t row = 0; row < rows; row++) {
-    if (shared ? !row : row % TABLES == 0) {
-      qk_stream all_bytes[QK_MAX_STREAMS];
-      for (int i = 1; i < program->streams; i++)
-        all_bytes[i] = (qk_stream){streams[i].data + row * streams[i].row_stride, 0, streams[i].row_stride, true};
-      all_bytes[0] = (qk_stream){(char *)tables, 1, 256};
-      all_bytes[lookup->input] = (qk_stream){(char *)bytes, 1, 0};
-      lookup->direct(code, all_bytes, shared ? 1 : QK_MIN(TABLES, rows - row), 256);
-    }
-    map_row(tables[shared ? 0 : row % TABLES], result.data + row * result.row_stride,
-            input.data + row * input.row_stride, cols, input.far, result.streamed_every);
+  for (ptrdiff_t first = 0, count; first < rows; first += count) {
+    count = shared ? rows : QK_MIN(TABLES, rows - first);
+    qk_stream all_bytes[QK_MAX_STREAMS];
+    for (int i = 1; i < program->streams; i++)
+      all_bytes[i] = (qk_stream){row_of(&streams[i], 0, first), .row_stride = streams[i].row_stride, .splat = true};
+    all_bytes[0] = (qk_stream){(char *)tables, 1, 256};
+    all_bytes[lookup->input] = (qk_stream){(char *)bytes, 1, 0};
+    lookup->direct(code, all_bytes, shared ? 1 : count, 256);
+    for (ptrdiff_t plane = 0; plane < planes; plane++)
+      for (ptrdiff_t row = 0; row < count; row++)
+        map_row(tables[shared ? 0 : row], row_of(&result, plane, first + row), row_of(&input, plane, first + row), cols,
+                input.ahead, result.streamed_every);
   }
 }
 

@@ -61,12 +61,13 @@ QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams,
 #define COMPUTE compute(is, c, v_load_once(lhs), v_load_once(rhs), spread + (is.per_element ? col : 0))
   const bool past_cache = qk_streams_row(&streams[QK_QMUL_RESULT], result);
   // So much arithmetic per line keeps the CPU from reaching far ahead by itself, even within the caches.
-  const ptrdiff_t ahead = streams[QK_QMUL_RESULT].far ? QK_PREFETCH_AHEAD : 1024;
+  const ptrdiff_t lhs_ahead = input[0].ahead ? input[0].ahead : 1024,
+                  rhs_ahead = input[1].ahead ? input[1].ahead : 1024;
   // Two vectors side by side keep more of the CPU busy than one long dependency chain.
   for (; col + 2 * VBYTES <= cols; ADVANCE) {
     QK_UNROLL for (int line = 0; line < 2 * VBYTES; line += QK_LINE) {
-      __builtin_prefetch(lhs + ahead + line);
-      __builtin_prefetch(rhs + ahead + line);
+      __builtin_prefetch(lhs + lhs_ahead + line);
+      __builtin_prefetch(rhs + rhs_ahead + line);
     }
     const vi32 earlier = COMPUTE;
     ADVANCE;
