@@ -83,8 +83,7 @@ static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdi
 }
 
 QK_INLINE void prefetch(const char *at, int32_t ahead, int bytes) {
-  if (!ahead) return;
-  for (int line = 0; line < bytes; line += QK_LINE) __builtin_prefetch(at + ahead + line);
+  if (ahead) qk_prefetch_all(at + ahead, bytes);
 }
 
 // Where only some rows are streamed, those are the last ones, and take turns with the others. So the two ways to memory
@@ -145,7 +144,8 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
     const bool realigns = !out.in_place && cols >= (widest > 1 ? 8 : 32) * block; \
     vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
     const float *factors = NULL; \
-    bool rows_are_alike = !out.far && !out.streamed_every && (!realigns || out.row_stride * widest / size % VBYTES == 0); \
+    bool rows_are_alike = !out.far && !out.streamed_every; \
+    rows_are_alike &= !realigns || out.row_stride * widest / size % VBYTES == 0; \
     EACH_STEP(HOLD, from, __VA_ARGS__) \
     for (row_order order = order_rows(rows, out.streamed_every); rows--;) { \
       const bool is_streamed = !--order.until_streamed; \

@@ -295,9 +295,12 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->tasks = QK_MIN(plan->tiles, qk_tasks_for(plan->threads, plan->nanoseconds));
 }
 
-// No hardware prefetcher follows the short rows of a transposing tile.
+// No hardware prefetcher follows short rows that lie apart, as those of a transposing tile or of a matmul's strip do.
 static bool prefetches_rows(const qk_plan *plan) {
-  return plan->transposes && plan->tile_cols < plan->span && plan->tile_rows > 1 && plan->elements >= 1 << 17;
+  if (plan->elements < 1 << 17 || plan->job->reduces) return false;
+  if (plan->transposes) return plan->tile_cols < plan->span && plan->tile_rows > 1;
+  const ptrdiff_t row_bytes = plan->span * size(plan, 0);
+  return !plan->staged_count && row_bytes <= 4096 && qk_abs(stride(plan, plan->flat + 1, 0)) >= 2 * row_bytes;
 }
 
 static int32_t prefetch_distance(const qk_plan *plan, int operand) {

@@ -69,13 +69,17 @@ static void lower_rows(const task *t) {
   const qk_schedule *s = t->schedule;
   const qk_weights *w = &t->weights;
   qk_lowering how = {t->matmul->x.type, 0, w->zero_point.data ? -1 : -w->zero_bias, w->offset.data};
+  const char *next = row_of(t, &t->matmul->x, 0);
   for (ptrdiff_t row = 0; row < t->rows; row++) {
-    const char *x = row_of(t, &t->matmul->x, row);
+    const char *x = next;
+    if (row + 1 < t->rows) next = row_of(t, &t->matmul->x, row + 1);
     const int32_t zero_point = x_zero_point(t, row);
     how.subtracted = !s->uses_column_sums ? zero_point : how.type == QK_U8 ? 128 : 0;
     for (ptrdiff_t c = 0; c < s->chunk_count; c++) {
       qk_record *record = t->space->records + c * t->rows + row;
-      s->engine->lower(&how, &s->chunks[c], x + s->chunks[c].start * qk_size(how.type), record);
+      const ptrdiff_t offset = s->chunks[c].start * qk_size(how.type);
+      if (next != x) qk_prefetch_all(next + offset, s->chunks[c].length * qk_size(how.type));
+      s->engine->lower(&how, &s->chunks[c], x + offset, record);
       if (s->uses_column_sums) record->segment[0].zero_point = zero_point - how.subtracted;
     }
   }

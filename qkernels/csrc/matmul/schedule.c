@@ -4,9 +4,9 @@
 
 enum {
   BYTES_PER_NANOSECOND = 60,  // at which weights are read
-  BLOCK_ROWS = 432,           // enough to make unpacking the weights a small share of the work
+  BLOCK_ROWS = 216,           // enough to make unpacking the weights a small share of the work
   LOWERED_BYTES = 4 << 20,    // per thread, as far as K allows
-  STRIP_COLUMNS = 512,        // at least, for the chain's sake
+  STRIP_COLUMNS = 1024,       // at least, for the chain's sake
   STRIP_TOTALS = 16 << 10,    // few rows get wider strips
   NARROWEST_STRIP = 128,      // the widest tile
 };

@@ -279,7 +279,7 @@ QK_INLINE const char *chunk_codes(form f, const qk_tile *t, ptrdiff_t panel) {
 }
 
 // In bytes. Few streams must each reach further to keep the memory busy.
-QK_INLINE ptrdiff_t prefetch_ahead(form f) { return f.rows <= 2 && f.vectors <= 4 * PANEL_VECTORS ? 3072 : 1536; }
+QK_INLINE ptrdiff_t prefetch_ahead(form f) { return f.vectors <= 4 * PANEL_VECTORS ? 3072 : 1536; }
 
 // How far a tile has come along K.
 typedef struct {
@@ -368,6 +368,9 @@ QK_INLINE void run_tile(form f, const qk_tile *t) {
 }
 
 QK_INLINE void expand_from(form f, const qk_tile *t) {
+  // Among so many stores, too few loads would be under way.
+  for (ptrdiff_t done = 0; done < t->panels; done++)
+    qk_prefetch_all(chunk_codes(f, t, t->panel + done), t->chunk->length / QK_OCTET * octet_bytes(f));
   for (ptrdiff_t done = 0; done < t->panels; done++) {
     const char *octet = chunk_codes(f, t, t->panel + done);
     char *line = t->expanded[done].lines[0];
@@ -376,9 +379,13 @@ QK_INLINE void expand_from(form f, const qk_tile *t) {
       unpacker u[PANEL_VECTORS];
       prepare_unpackers(f, t->weights, t->panel + done, segment.group, u);
       for (int i = 0; i < segment.octets; i++, octet += octet_bytes(f), line += 2 * PARTS(f.kind) * QK_LINE)
-        EACH_LANE EACH_VECTOR v_store(
-            line + lane * QK_LINE + v * VBYTES,
-            load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), u, v));
+        EACH_VECTOR {
+          vi32 w[QK_OCTET];  // all loads come first, lest they wait for a store that looks as if it overlapped
+          unpacker fresh = u[v];
+          EACH_LANE w[lane] =
+              load_weights(f, octet + v * VBYTES, lane / PARTS(f.kind), lane % PARTS(f.kind), &fresh, 0);
+          EACH_LANE v_store(line + lane * QK_LINE + v * VBYTES, w[lane]);
+        }
     }
   }
 }
