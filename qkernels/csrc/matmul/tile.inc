@@ -236,42 +236,46 @@ typedef struct {
   ptrdiff_t stride;
 } totals;
 
-// after = before + the segment's sums, scaled. `column_sums` is NULL unless they are due.
-QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, ptrdiff_t panel, int s,
-                             totals before, totals after, const char *column_sums) {
-#define UPDATE(from, expression) \
+// Between a chunk's segments the totals stay in a buffer, since their own place may be far away, and unaligned.
+// For the bytes engine, whose segments are often short, that is in registers if enough are free.
+QK_INLINE bool holds_totals(form f) { return f.kind == BYTES && (2 * f.rows + 1) * f.vectors + 4 <= REGISTERS; }
+
+#define UPDATE(from, to, expression) \
   do { \
     const char *read = from.data; \
-    char *written = after.data; \
+    char *written = to.data; \
     EACH_ROW { \
-      OPAQUE(read); \
-      OPAQUE(written); \
+      if (!holds_totals(f)) OPAQUE(read); \
+      if (!holds_totals(f)) OPAQUE(written); \
       EACH_VECTOR { \
         const vi32 total = v_load(read + v * VBYTES); \
         v_store(written + v * VBYTES, (vi32)(expression)); \
       } \
-      read += from.stride, written += after.stride; \
+      read += from.stride, written += to.stride; \
     } \
   } while (0)
+
+// after = before + the segment's sums, scaled. `column_sums` is NULL unless they are due.
+QK_INLINE void add_to_totals(form f, const qk_tile *t, const qk_record *x, sums sum, ptrdiff_t panel, int s,
+                             totals before, totals after, const char *column_sums) {
 #define SCALED_SUM (sums_floats(f) ? sum[r][v].real : v_to_float(sum[r][v].integer) * x[r].segment[s].scale)
   const qk_weights *w = t->weights;
   const ptrdiff_t group = t->chunk->segments[s].group;
   vf32 factor[MOST_VECTORS];
   if (f.kind == BYTES && column_sums) {
-    UPDATE(before, total + sum[r][v].integer - v_load(column_sums + v * VBYTES) * x[r].segment[0].zero_point);
+    UPDATE(before, after, total + sum[r][v].integer - v_load(column_sums + v * VBYTES) * x[r].segment[0].zero_point);
   } else if (f.kind != BF16 && t->exact) {
-    UPDATE(before, total + (sums_floats(f) ? v_round(sum[r][v].real) : sum[r][v].integer));
+    UPDATE(before, after, total + (sums_floats(f) ? v_round(sum[r][v].real) : sum[r][v].integer));
   } else if (f.kind == FLOATS && f.source == QK_FROM_EXPANDED && t->dequantized) {
-    UPDATE(before, (vf32)total + sum[r][v].real);
+    UPDATE(before, after, (vf32)total + sum[r][v].real);
   } else {
     read_floats(f, &w->scale, w->half_scales, panel, group, factor);
-    UPDATE(before, v_fma(SCALED_SUM, factor[v], (vf32)total));
+    UPDATE(before, after, v_fma(SCALED_SUM, factor[v], (vf32)total));
     if (!w->offset.data) return;
     read_floats(f, &w->offset, false, panel, group, factor);
-    UPDATE(after, v_fma(factor[v], v_float(x[r].segment[s].sum), (vf32)total));
+    UPDATE(after, after, v_fma(factor[v], v_float(x[r].segment[s].sum), (vf32)total));
   }
 #undef SCALED_SUM
-#undef UPDATE
 }
 
 QK_INLINE const char *chunk_codes(form f, const qk_tile *t, ptrdiff_t panel) {
@@ -334,10 +338,10 @@ QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, s
   if (f.kind == BYTES && !corrects_first) add_corrections(f, t, records, sum, panel, s);
 }
 
-// Between a chunk's segments the totals stay in a buffer, since their own place may be far away, and unaligned.
 QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *records, totals own) {
   static const vi32 zeros[MOST_VECTORS];
   vi32 buffer[QK_TILE_ROWS * MOST_VECTORS];
+  const totals held = {(char *)buffer, f.vectors * VBYTES};
   const bool expanded = f.source == QK_FROM_EXPANDED;
   const ptrdiff_t panel_stride = expanded ? (ptrdiff_t)sizeof(qk_expanded_panel) : t->weights->codes.panel_stride;
   for (ptrdiff_t done = 0; done < t->panels; done += f.vectors / PANEL_VECTORS, own.data += f.vectors * VBYTES) {
@@ -350,15 +354,17 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
       QK_UNROLL for (int line = 0; line <= f.vectors * VBYTES; line += QK_LINE)
           __builtin_prefetch(own.data + r * own.stride + line - !!line, 1, 2);
     totals before = t->starts ? (totals){(char *)zeros, 0} : own;
+    if (holds_totals(f)) UPDATE(before, held, total);
     for (int s = 0; s < t->chunk->count; s++) {
       sums sum;
       sum_segment(f, t, records, sum, panel, s, &at, panel_stride);
       const bool last = s == t->chunk->count - 1;
-      const totals after = last ? own : (totals){(char *)buffer, f.vectors * VBYTES};
-      add_to_totals(f, t, records, sum, panel, s, before, after,
+      const totals after = last && !holds_totals(f) ? own : held;
+      add_to_totals(f, t, records, sum, panel, s, holds_totals(f) ? held : before, after,
                     last && t->column_sums ? t->column_sums + done * QK_LINE : NULL);
       before = after;
     }
+    if (holds_totals(f)) UPDATE(held, own, total);
   }
 }
 
