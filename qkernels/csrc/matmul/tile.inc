@@ -31,6 +31,7 @@ typedef struct {
   qk_source source;
   int rows, vectors;
   bool any_zeros;  // the zero points need not lie among 4-bit codes
+  bool one_zero;   // they are all the same
 } form;
 
 #define EACH_ROW QK_UNROLL for (int r = 0; r < f.rows; r++)
@@ -94,9 +95,15 @@ QK_INLINE vi32 prepare_zero(form f, vi32 zero_point) {
 typedef struct {
   vi32 zero;
   vf32 earlier;
+#if LOOKS_UP_NIBBLES
+  code_tables tables;
+#endif
 } unpacker;
 
 QK_INLINE void prepare_unpackers(form f, const qk_weights *w, ptrdiff_t panel, ptrdiff_t group, unpacker *u) {
+#if LOOKS_UP_NIBBLES
+  if (f.one_zero) return (void)(u->tables = tabulate_codes(w->zero_bias));
+#endif
   vi32 zero_points[MOST_VECTORS];
   read_zero_points(f, w, panel, group, zero_points);
   EACH_VECTOR u[v] = (unpacker){prepare_zero(f, zero_points[v]), v_float(0x1p23f)};
@@ -116,6 +123,9 @@ QK_INLINE vi32 load_quad(form f, const char *octet, int half) {
 
 // The weights that lane `part` of a quad's activations multiplies. All but bytes have lost their zero point.
 QK_INLINE vi32 load_weights(form f, const char *octet, int half, int part, unpacker *all, int v) {
+#if LOOKS_UP_NIBBLES
+  if (f.one_zero) return look_up_code(&all->tables, v_load(octet), half, part, f.kind == BF16);
+#endif
   const vi32 zero = all[v].zero;
   vf32 *earlier = &all[v % (f.rows == 1 ? 4 : 2)].earlier;  // a few are enough to hide their latency
   if (f.source == QK_FROM_EXPANDED) return v_load(octet + (half * PARTS(f.kind) + part) * QK_LINE);
@@ -368,9 +378,15 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
   }
 }
 
-QK_INLINE void run_tile(form f, const qk_tile *t) {
+QK_INLINE void run_row_tiles(form f, const qk_tile *t) {
   for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows)
     run_rows(f, t, t->x + row, (totals){t->totals + row * t->totals_stride, t->totals_stride});
+}
+
+QK_INLINE void run_tile(form f, const qk_tile *t) {
+  if (!looks_up(f) || f.rows > 2 || t->weights->zero_point.data) return run_row_tiles(f, t);
+  f.one_zero = true;
+  run_row_tiles(f, t);
 }
 
 QK_INLINE void expand_from(form f, const qk_tile *t) {
