@@ -18,7 +18,7 @@ from qkernels._c cimport (QK_LINE, QK_MAX_OPERANDS, QK_MAX_RANK, qk_align, qk_ar
                           qk_restore_mode, qk_round_up, qk_run_prepared, qk_runtime)
 from qkernels._call cimport ELEMENTS_WORTH_RELEASING_THE_GIL, Call, Observer, observe_next_call
 from qkernels._runtime cimport is_tracing, read_runtime
-from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_values, hash_of, release
+from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_values, find_argument, hash_of, release
 
 import functools
 import types
@@ -72,14 +72,6 @@ cdef struct Argument:
     const char *contents  # a copy, if it is watched: the plan was derived from its values
 
 
-cdef int find_argument(const Signature *s, const char *data) noexcept:
-    cdef int index
-    for index in range(s.array_count):
-        if s.data[index] == data:
-            return index
-    return -1
-
-
 cdef bint is_watched(const Signature *s, int index, Call call) noexcept:
     """Unless each mention of the array became an operand that nothing looked into."""
     cdef int i, mentions = 0
@@ -127,8 +119,7 @@ cdef class Plan(Observer):
             low, high = bounds(&array)
             self.arguments[i] = Argument(low - array.data, high - array.data, NULL)
             if is_watched(s, i, call):
-                if high - low != cnp.PyArray_NBYTES(<cnp.ndarray>s.arrays[i]) or not cnp.PyArray_ISONESEGMENT(
-                        <cnp.ndarray>s.arrays[i]):
+                if not cnp.PyArray_ISONESEGMENT(<cnp.ndarray>s.arrays[i]):
                     return MOST_COPIED + 1
                 self.arguments[i].contents = <char *>memcpy(start + used, low, high - low) if start else NULL
                 used += qk_round_up(high - low, 8)
@@ -166,7 +157,13 @@ cdef class Plan(Observer):
         return 0
 
     cdef inline bint has_signature(self, const Signature *s) noexcept:
-        return self.length == s.length and not memcmp(self.words, s.words, 8 * s.length)
+        cdef int i
+        if self.length != s.length:
+            return False
+        for i in range(s.length):  # memcmp's wide loads would wait for the stores that have just written the words
+            if self.words[i] != s.words[i]:
+                return False
+        return True
 
     cdef inline uint64_t other_contents(self, const Signature *s) noexcept:
         """0 if the watched arrays are as they were, and else a hash that tells such calls apart."""

@@ -39,24 +39,32 @@ cdef inline void release(Signature *s) noexcept:
 
 
 cdef inline uint64_t hash_of(const Signature *s) noexcept:
-    cdef uint64_t total = 0
+    cdef uint64_t total = 0, by_position = 0
     cdef int i
     for i in range(s.length):
-        total += s.words[i] * (0x9e3779b97f4a7c15ULL + 0x632be59bd9b4e01aULL * i)
-    return total
+        total += s.words[i]
+        by_position += total
+    return total * 0x632be59bd9b4e01bULL + by_position
+
+
+cdef inline int find_argument(const Signature *s, const char *data) noexcept:
+    """The first array with this data, or -1."""
+    cdef int index
+    for index in range(s.array_count):
+        if s.data[index] == data:
+            return index
+    return -1
 
 
 cdef inline uint64_t *add_array(Signature *s, uint64_t *at, cnp.ndarray array) noexcept:
-    cdef int axis, twin = 0, ndim = cnp.PyArray_NDIM(array), index = s.array_count
+    cdef int axis, ndim = cnp.PyArray_NDIM(array), index = s.array_count
     cdef char *data = cnp.PyArray_BYTES(array)
     if index == MOST_ARRAYS or 2 + 2 * ndim > s.words + MOST_WORDS - at:
         return NULL
     s.arrays[index], s.data[index], s.array_count = <PyObject *>array, data, index + 1
-    while twin < index and s.data[twin] != data:
-        twin += 1
     cdef bint skewed = <uintptr_t>data & (cnp.PyArray_ITEMSIZE(array) - 1) != 0
     at[0] = <uintptr_t>cnp.PyArray_DESCR(array) | 1
-    at[1] = ndim | twin << 8 | skewed << 16 | cnp.PyArray_ISWRITEABLE(array) << 17
+    at[1] = ndim | find_argument(s, data) << 8 | skewed << 16 | cnp.PyArray_ISWRITEABLE(array) << 17
     for axis in range(ndim):
         at[2 + 2 * axis], at[3 + 2 * axis] = cnp.PyArray_DIM(array, axis), cnp.PyArray_STRIDE(array, axis)
     return at + 2 + 2 * ndim
