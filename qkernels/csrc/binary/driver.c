@@ -182,7 +182,12 @@ static bool prepare(run *r, const qk_runtime *runtime, const qk_job *job, qk_nes
 static int execute(run *r) {
   const qk_plan *plan = &r->plan;
   if (plan->tasks == 1) return run_task(r, 0, 0), 1;
-  return r->parallel(run_task, r, plan->tasks, plan->threads, plan->nanoseconds);
+  if (plan->threads > 1) return r->parallel(run_task, r, plan->tasks, plan->threads, plan->nanoseconds);
+  // A call often reads what the one before it wrote or read, so it starts at the end that is still in the cache.
+  static _Thread_local bool last_went_backward;
+  const bool backward = last_went_backward = !last_went_backward;
+  for (ptrdiff_t i = 0; i < plan->tasks; i++) run_task(r, backward ? plan->tasks - 1 - i : i, 0);
+  return 1;
 }
 
 int qk_run_nest(const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {

@@ -13,6 +13,7 @@ enum {
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
   CROWDING_BYTES = 14 << 20,     // and from here on some of it, where others share that cache
+  NEAR_BYTES = 432 << 10,  // stay in a second-level cache, however their pages fall
   PREFETCH_AHEAD = 6 << 10,      // bytes
   TURN_BYTES = 4 << 10,          // of the result, where cached and streamed rows take turns
   LEAST_IN_TURNS = 1 << 20,      // bytes of the result in one call of the kernel, for the two to lie far apart
@@ -165,9 +166,8 @@ static int choose_streaming(const qk_plan *plan, ptrdiff_t moved) {
   return can_take_turns ? every : moved > CACHE_BYTES;
 }
 
-static void choose_caching(qk_plan *plan) {
+static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
   const qk_job *job = plan->job;
-  const ptrdiff_t moved = bytes_moved(plan);
   const bool dense_result =
       !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)plan->nest->base[0] % size(plan, 0) == 0;
   plan->in_place = is_in_place(plan->nest);
@@ -264,6 +264,13 @@ static int choose_leader(const qk_plan *plan) {
   return 0;
 }
 
+// A lone thread cuts up a job that is a few times its second-level cache, so that it can start at either end.
+static ptrdiff_t count_tasks(const qk_plan *plan, ptrdiff_t moved) {
+  if (plan->threads == 1 && !plan->job->reduces && moved > 7 * NEAR_BYTES / 4 && moved < 16 * NEAR_BYTES)
+    return qk_ceil_div(moved, NEAR_BYTES);
+  return qk_tasks_for(plan->threads, plan->nanoseconds);
+}
+
 void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {
   plan->job = job;
   plan->nest = nest;
@@ -290,9 +297,10 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->only_patterns = patterns && patterns == plan->staged_count;
   plan->nanoseconds = (double)plan->elements * nanoseconds;
   plan->threads = qk_threads_for(runtime, plan->nanoseconds);
-  choose_caching(plan);
+  const ptrdiff_t moved = bytes_moved(plan);
+  choose_caching(plan, moved);
   cut_into_tiles(plan, nest);
-  plan->tasks = QK_MIN(plan->tiles, qk_tasks_for(plan->threads, plan->nanoseconds));
+  plan->tasks = QK_MIN(plan->tiles, count_tasks(plan, moved));
 }
 
 // No hardware prefetcher follows short rows that lie apart, as those of a transposing tile or of a matmul's strip do.
