@@ -101,9 +101,14 @@ cdef extern from "qkernels/binary.h" nogil:
     ctypedef struct qk_scan:
         qk_type type
         qk_range range
+    ctypedef struct qk_extremes:
+        char *data
+        ptrdiff_t count, pitch
+        int copies
     ctypedef struct qk_binary_kernels:
         void *scan
         void *extremes
+        bint (*fit_ranges)(const qk_extremes *, qk_type code, bint symmetric, float *scales, char *zero_points) noexcept
 
 cdef extern from "qkernels/runtime.h" nogil:
     enum:

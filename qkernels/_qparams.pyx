@@ -2,42 +2,70 @@
 
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int32_t, uint32_t
 
 from qkernels._arrays cimport as_array, as_dtype, describe, new_array, result_type, type_dtype
-from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_ceil_div, qk_is_float, qk_job, qk_job_size,
-                          qk_size, qk_threads_for, qk_type)
+from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_ceil_div, qk_extremes, qk_is_float, qk_job,
+                          qk_job_size, qk_size, qk_threads_for, qk_type)
 from qkernels._call cimport Call, Frame, begin, run_job
 
 import numpy as np
 
 cnp.import_array()
 
-cdef extern from "qkernels/qparams.h" nogil:
-    void qk_merge_extremes(int32_t *highs, uint32_t *lows, ptrdiff_t count, int copies, ptrdiff_t copy_stride)
-    bint qk_choose_qparams(const float *highs, const float *lows, ptrdiff_t count, qk_type code, bint symmetric,
-                           float *scales, char *zero_points)
+cdef enum:
+    SHORT_RUN = 128  # elements; reducing one costs much more than reading it
 
 
-cdef tuple find_extremes(Call call, const qk_array *layout, ptrdiff_t count):
-    """Returns an array of the highs and then the lows, each laid out like `layout`, and the number of threads."""
+cdef int find_extremes(Call call, qk_array x, const qk_array *layout, qk_extremes *found) except -1:
+    """Finds the highs and the lows, each laid out like `layout`. Returns the number of threads."""
     cdef qk_job *job = &call.chain.job
-    cdef qk_type element = job.operands[1].type
+    cdef ptrdiff_t count = 1
+    cdef int axis
+    for axis in range(x.ndim):
+        job.shape[axis] = x.shape[axis]
+        count *= layout.shape[axis]
     cdef ptrdiff_t elements = qk_job_size(job)
     job.nanoseconds = 0.03
     # Each thread needs its own accumulators, which must stay small beside the input.
     cdef ptrdiff_t affordable = max(1, elements // max(count, 1) // 16)
     call.runtime.threads = min(qk_threads_for(&call.runtime, elements * job.nanoseconds), affordable)
-    cdef ptrdiff_t stride = 2 * count + 16  # the gap keeps threads off each other's cache lines
-    cdef cnp.npy_intp length = call.runtime.threads * stride
-    cdef cnp.ndarray found = cnp.PyArray_ZEROS(1, &length, cnp.NPY_FLOAT32, 0)
-    job.operands[0], job.operands[1], job.operands[2] = job.operands[1], layout[0], layout[0]
-    job.operands[1].data, job.operands[2].data = found.data, found.data + 4 * count
-    job.count, job.reduces, job.copy_stride = 3, True, 4 * stride
-    job.kernel, job.program = call.runtime.backend.binary.extremes, &element
+    cdef ptrdiff_t pitch = count + 16  # the gap keeps threads off each other's cache lines
+    cdef cnp.npy_intp length = 2 * call.runtime.threads * pitch
+    cdef cnp.ndarray memory = cnp.PyArray_ZEROS(1, &length, cnp.NPY_FLOAT32, 0)
+    call.keep(memory)
+    found[0] = qk_extremes(memory.data, count, 4 * pitch, call.runtime.threads)
+    job.operands[0], job.operands[1], job.operands[2] = x, layout[0], layout[0]
+    job.operands[1].data, job.operands[2].data = found.data, found.data + found.pitch
+    job.count, job.reduces, job.copy_stride = 3, True, 2 * found.pitch
+    job.kernel, job.program = call.runtime.backend.binary.extremes, &x.type
     cdef int threads = run_job(&call.runtime, job)
-    qk_merge_extremes(<int32_t *>found.data, <uint32_t *>found.data + count, count, call.runtime.threads, stride)
-    return found, threads
+    if not threads:
+        raise MemoryError
+    return threads
+
+
+cdef int reduce_outer_axes(Call call, qk_array *x) except -1:
+    """If short runs lie within `axis`, replaces x by its extremes over the axes beyond. Returns the threads used."""
+    cdef ptrdiff_t[QK_MAX_RANK] shape
+    cdef ptrdiff_t run = 1, repeats = 1
+    cdef int i, outer_axis = 0
+    for i in range(x.ndim):
+        shape[i] = x.shape[i]
+        if i == call.axis:
+            continue
+        if abs(x.strides[i]) < abs(x.strides[call.axis]):
+            run *= shape[i]
+        else:
+            repeats, shape[i], outer_axis = repeats * shape[i], 1, i
+    if not 1 < run < SHORT_RUN or repeats < 32:
+        return 1
+    cdef qk_array partial
+    cdef qk_extremes found
+    describe(new_array(type_dtype(QK_F32), x.ndim, shape, x), "x", &partial, call.reserve(2 * x.ndim))
+    cdef int threads = find_extremes(call, x[0], &partial, &found)
+    partial.data, partial.shape[outer_axis], partial.strides[outer_axis] = found.data, 2 * found.copies, found.pitch
+    x[0] = partial
+    return threads
 
 
 def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None):
@@ -73,11 +101,11 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     cdef qk_array layout
     describe(scales, "scale", &layout, call.reserve(2 * job.ndim))
     layout.grouped = job.group_size > 0
-    cdef ptrdiff_t count = cnp.PyArray_SIZE(scales)
-    found, threads = find_extremes(call, &layout, count)
-    cdef const float *highs = <float *>(<cnp.ndarray>found).data
-    if not qk_choose_qparams(highs, highs + count, count, code, symmetric, <float *>scales.data,
-                             zero_points.data):
+    cdef qk_array values = job.operands[1]
+    cdef qk_extremes found
+    cdef int threads = 1 if job.group_size or call.axis < 0 else reduce_outer_axes(call, &values)
+    threads = max(threads, find_extremes(call, values, &layout, &found))
+    if not call.runtime.backend.binary.fit_ranges(&found, code, symmetric, <float *>scales.data, zero_points.data):
         raise ValueError("x holds NaN or inf in float32; its range must be finite")
 
     if job.group_size:

@@ -230,6 +230,15 @@ def test_results_that_are_partly_streamed(backend, shape):
         assert np.array_equal(qk.quantize(want, scale, axis=axis, out=guarded(np.zeros_like(q))), q)
 
 
+@pytest.mark.parametrize("shape", [(200_003,), (401, 777), (3, 90, 1000)])
+def test_calls_that_start_at_either_end(backend, shape):
+    rng = np.random.default_rng(0)
+    qk.set_num_threads(1)
+    for _ in range(4):
+        x, y = values(rng, shape, i8), values(rng, shape[-1], f32)
+        assert_same(qk.binary("add", x, y), x + y)
+
+
 def test_groups_too_large_for_the_caches(backend):
     q = np.resize(np.arange(-128, 123, dtype=i8), (1300, 4096))
     scale = np.resize(f32([0.5, 3, 7]), (1300, 128))

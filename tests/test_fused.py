@@ -89,3 +89,19 @@ def test_requantizing_with_the_usual_shifts(backend, rounding):
         multiplier = rng.choice([2**30, 2**31 - 1, 2**30 + 1, 1500000000], shape).astype(np.int32)
         want = ref.store(ref.saturate(ref.fixed_point(acc, multiplier, shift, rounding) + zero_point), dtype)
         assert_same(qk.requantize(acc, multiplier, shift, zero_point, rounding=rounding, out_dtype=dtype), want)
+
+
+@pytest.mark.parametrize(("source", "target"), [("f4", "f4"), ("f4", "i1"), ("i1", "f2"), ("i1", "i1"), ("i2", "i2")])
+def test_rows_of_every_length(backend, source, target):
+    rng = np.random.default_rng(0)
+    for cols in [*range(1, 70), *range(70, 300, 7), 520, 531, 2049, 8200][:: 1 if EFFORT >= 1 else 5]:
+        x, per_row = guarded(values(rng, (9, cols + 3), source))[:, 3:], guarded(values(rng, (9, 1), source))
+        out = guarded(np.ones((9, cols + 1), target))
+        want = ref.store(ref.chain(ref.lanes(x), [("add", per_row)]), target)
+        assert_same(qk.binary("add", x, per_row, out=out[:, 1:]), want, cols)
+        assert (out[:, 0] == 1).all()
+        if source == target:
+            assert_same(qk.binary("add", x, per_row, out=x), want, cols)
+        elif target == "i1":
+            for scale in (rng.uniform(0.1, 2, shape).astype(source) for shape in [(9, 1), (1, cols), (9, cols)]):
+                assert_same(qk.quantize(x, scale, -3, out=out[:, 1:]), ref.store(x, np.int8, scale, -3), cols)

@@ -1,6 +1,7 @@
 """The corners of the arithmetic: ties, float functions, half floats, parameters and float modes."""
 
 import ctypes
+import itertools
 import platform
 import sys
 from fractions import Fraction
@@ -128,6 +129,29 @@ def test_chosen_scales_are_always_usable(backend, dtype, symmetric):
     assert zero_point.dtype == dtype
     assert (ref.lanes(qk.quantize(x, scale, zero_point)) - int(zero_point)) * float(scale) == pytest.approx(x, rel=0.08)
     assert qk.choose_qparams(np.zeros((0, 3)), dtype, axis=1)[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.float64, i8])
+def test_extremes_of_short_runs(backend, dtype):
+    rng = np.random.default_rng(0)
+    shapes = [*((37, run) for run in (1, 3, 15, 16, 17, 40, 127, 130)), (40, 5, 3), (6, 7, 9, 2, 3), (3000, 11, 49)]
+    for shape in shapes:
+        x = guarded((rng.standard_normal(shape) * 30).astype(dtype))
+        for view, axis, threads in itertools.product([x, x.T, x[..., 1:]], [None, *range(x.ndim)], [1, 3]):
+            qk.set_num_threads(threads)
+            for got, want in zip(
+                qk.choose_qparams(view, axis=axis), ref.choose_qparams(view, i8, axis=axis), strict=True
+            ):
+                assert_same(got, want, (shape, axis))
+
+
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_short_runs_must_be_finite(backend, bad):
+    x = np.ones((40, 20, 3), f32)
+    x[17, 3, 1] = bad
+    for keywords in ({"axis": 0}, {"axis": 1}, {"group_size": 3}):
+        with pytest.raises(ValueError, match="NaN or inf"):
+            qk.choose_qparams(x, **keywords)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

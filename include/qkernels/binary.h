@@ -135,6 +135,13 @@ typedef struct {
   qk_range range;
 } qk_scan;
 
+// The accumulators of `extremes`: for each thread, a row of `count` highs and a row of lows.
+typedef struct {
+  char *data;
+  ptrdiff_t count, pitch;  // of the rows, in bytes
+  int copies;
+} qk_extremes;
+
 typedef struct qk_fused_loops {
   qk_kernel *(*find)(uint64_t key);  // NULL if there is none
 } qk_fused_loops;
@@ -143,9 +150,12 @@ typedef struct qk_binary_kernels {
   qk_kernel *chain;  // runs a qk_program
   qk_kernel *fused;  // runs one that has a loop of its own
   const qk_fused_loops *loops;
+  int vector_bytes;
   qk_kernel *groups;  // runs one as a job's `short_rows`
   qk_kernel *scan;    // updates a qk_scan from stream 0
   // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.
   // From zeros, that gives the highest and the lowest value, and any NaN wins.
   qk_kernel *extremes;
+  // Turns those into scales and zero points, `count` of each. Returns false if an extreme is not finite.
+  bool (*fit_ranges)(const qk_extremes *found, qk_type code, bool symmetric, float *scales, char *zero_points);
 } qk_binary_kernels;

@@ -43,8 +43,11 @@ typedef struct {
   // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous
   // thread's.
   bool reduces;
-  bool is_fused;    // its kernel aligns long rows by itself, unless in place, and can stream some rows only
   bool new_result;  // just allocated
+  // Unless 0, the kernel is a fused loop with this many elements in a vector. Unless in place, it aligns long rows
+  // by itself and ends a row cheaply. It can stream some rows only.
+  int fused_lanes;
+  bool packs;  // that loop stores several vectors as one, so it gains little from taking fewer
   // Unless 0: the kernel can take several planes of rows at once, in which only this operand and the result differ.
   int planes_input;
   ptrdiff_t copy_stride;
@@ -56,10 +59,10 @@ typedef struct {
 } qk_job;
 
 QK_INLINE void qk_job_init(qk_job *job) {
-  job->reduces = job->new_result = job->is_fused = false;
+  job->reduces = job->new_result = false;
   job->short_rows = NULL;
   job->copy_stride = job->group_size = 0;
-  job->ndim = job->count = job->planes_input = 0;
+  job->ndim = job->count = job->planes_input = job->fused_lanes = 0;
 }
 
 QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {

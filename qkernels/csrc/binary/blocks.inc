@@ -3,12 +3,15 @@
 #define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
 #define LANES_AT(i, type) load_lanes(at + (i) * LANES * qk_size(type), type)
 
+QK_INLINE vi32 pack_vector(const vi32 *value, qk_type type, bool top_halves) {
+  return top_halves ? v_pack_top_halves(value, type == QK_S8) : pack_lanes(value, type);
+}
+
 QK_INLINE void store_block(char *to, const vi32 *value, int vectors, qk_type type, bool past_cache, bool top_halves) {
   const int per_store = 4 / qk_size(type);
   vectors /= per_store;
   EACH(i) {
-    const vi32 packed =
-        top_halves ? v_pack_top_halves(value + i * per_store, type == QK_S8) : pack_lanes(value + i * per_store, type);
+    const vi32 packed = pack_vector(value + i * per_store, type, top_halves);
     past_cache ? v_stream(to + i * VBYTES, packed) : v_store(to + i * VBYTES, packed);
   }
 }
@@ -55,7 +58,9 @@ QK_INLINE void quantize_four(vi32 *value, const quantizer *q) {
 }
 
 // With a scale for each element, and the rest from `q`. `factors` are those of the scales, or NULL.
-QK_INLINE void quantize_four_by_element(vi32 *value, const char *scales, const float *factors, const quantizer *q) {
+// The vectors are `apart` elements from each other.
+QK_INLINE void quantize_four_by_element(vi32 *value, const char *scales, const float *factors, int apart,
+                                        const quantizer *q) {
   enum { vectors = 4 };
   const vf32 centred = factors ? q->addend : q->addend + 3;  // an estimated quotient needs twice the window
   const vf32 addend[4] = {centred, centred, centred, centred};
@@ -63,12 +68,12 @@ QK_INLINE void quantize_four_by_element(vi32 *value, const char *scales, const f
   vf32 factor[4];
   EACH(i) dividend[i] = value[i], factor[i] = v_float(0x1p16f);
   if (factors) {
-    EACH(i) factor[i] = (vf32)v_load(factors + i * LANES);
+    EACH(i) factor[i] = (vf32)v_load(factors + i * apart);
   } else {
-    EACH(i) dividend[i] = (vi32)v_estimate_quotient((vf32)value[i], (vf32)v_load(scales + i * VBYTES));
+    EACH(i) dividend[i] = (vi32)v_estimate_quotient((vf32)value[i], (vf32)v_load(scales + 4 * i * apart));
   }
   if (!estimate_four(dividend, factor, addend, factors ? TIE_WINDOW : 2 * TIE_WINDOW, fixed))
-    EACH(i) fixed[i] = to_top_half(quantize_exactly(value[i], (vf32)v_load(scales + i * VBYTES), q->zero_point));
+    EACH(i) fixed[i] = to_top_half(quantize_exactly(value[i], (vf32)v_load(scales + 4 * i * apart), q->zero_point));
   EACH(i) value[i] = fixed[i];
 }
 

@@ -15,6 +15,7 @@ typedef struct {
   const float *factors;  // of scales that all rows share
   vi32 splat;
   int width;  // of an element
+  int apart;  // lanes from one vector of a block to the next; 0 makes them equal, so that just one is computed
   bool is_splat;
   int32_t ahead;
 } cursor;
@@ -22,17 +23,17 @@ typedef struct {
 QK_INLINE cursor start(const qk_stream *stream, ptrdiff_t row, int size, bool is_splat, const float *factors) {
   if (!size) return (cursor){0};
   const char *at = stream->data + row * stream->row_stride;
-  return (cursor){at, factors, v_splat(at, size), size, is_splat, stream->ahead};
+  return (cursor){at, factors, v_splat(at, size), size, LANES, is_splat, stream->ahead};
 }
 
 // A well-predicted branch per step costs less than addressing by a stride that the compiler does not know.
-QK_INLINE cursor known(cursor c, bool is_splat) { return c.is_splat = is_splat, c; }
+QK_INLINE cursor known(cursor c, bool is_splat, int apart) { return c.is_splat = is_splat, c.apart = apart, c; }
 
 #define X(type, size, ...) \
   QK_INLINE vi32 read_##type(cursor c, ptrdiff_t col, int i) { \
     if (size == 4 && c.is_splat) return c.splat; \
     const vi32 splat[2] = {c.splat, c.splat}; \
-    return load_lanes(c.is_splat ? (const char *)splat : c.at + col * c.width + i * LANES * size, QK_##type); \
+    return load_lanes(c.is_splat ? (const char *)splat : c.at + col * c.width + i * c.apart * size, QK_##type); \
   } \
   enum { SIZE_##type = size };
 QK_TYPES(X)
@@ -66,7 +67,7 @@ STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(
 // This leaves the codes in the top halves of their lanes, for the store to take from there.
 STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, {
   if (c.is_splat) return quantize_four(value, q);
-  quantize_four_by_element(value, c.at + col * 4, c.factors ? c.factors + col : NULL, q);
+  quantize_four_by_element(value, c.at + col * 4, c.factors ? c.factors + col : NULL, c.apart, q);
 })
 #include "fused_list.h"
 
@@ -106,7 +107,6 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
 #define IS_SPLAT(k, step) &&(!SIZE_OF_##step || streams[fused->slots[k]].splat == (k > 0))
 #define HOLD(k, step) \
   const qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
-  rows_are_alike &= !SIZE_OF_##step || !s##k.splat || !s##k.row_stride; \
   if ((int)KEY_OF_##step == KEY_OF_quantize) { \
     zero_point = v_splat(streams[fused->zero_point].data, 4); \
     if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
@@ -114,32 +114,43 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
 #define START(k, step) \
   cursor c##k = start(&s##k, row, SIZE_OF_##step, splats ? k > 0 : s##k.splat, factors); \
   if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer((vf32)c##k.splat, zero_point);
-#define ADVANCE(k, step) c##k.at += s##k.row_stride;
+#define ADVANCE(k, step) \
+  c##k.at += s##k.row_stride; \
+  if (SIZE_OF_##step && c##k.is_splat && s##k.row_stride) { \
+    c##k.splat = v_splat(c##k.at, SIZE_OF_##step); \
+    if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer((vf32)c##k.splat, zero_point); \
+  }
 #define APPLY(k, step) \
   if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
-  __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true), col, &q) \
-                                     : step_##step(value, known(c##k, false), col, &q); \
+  __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true, apart), col, &q) \
+                                     : step_##step(value, known(c##k, false, apart), col, &q); \
   if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
 #define PREFETCH(k, step) prefetch(c##k.at + col * SIZE_OF_##step, c##k.ahead, block * SIZE_OF_##step);
-#define RUN_BLOCK(past_cache, to, ...) \
+#define COMPUTE(lanes_apart, ...) \
+  const int apart = lanes_apart; \
   bool top_halves = false; \
-  EACH_STEP(APPLY, __VA_ARGS__) \
+  EACH_STEP(APPLY, __VA_ARGS__)
+#define RUN_BLOCK(past_cache, to, ...) \
+  COMPUTE(LANES, __VA_ARGS__) \
   store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves);
+#define RUN_VECTOR(to, ...) \
+  COMPUTE(0, __VA_ARGS__) \
+  const vi32 packed = pack_vector(value, QK_##to, top_halves); \
+  memcpy(result + col * size, &packed, lanes * size);
 
 // In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
 #define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)
 #define NAME(from, to, a, b, c, d) from##__##a##__##b##__##c##__##d##__##to
 
-// In long rows, blocks start on a vector boundary of the wider of the result and the load. One inner loop runs the
-// block before that boundary, the whole blocks and the last, which overlap. Then it takes any rows that start alike.
+// In long rows, blocks start on a vector boundary of the wider of the result and the load. Single vectors, which may
+// overlap, do the elements before and after the blocks. The inner loop goes on to any rows that start alike.
 #define DEFINE(from, to, ...) \
   QK_INLINE void NAME(from, to##_rows, __VA_ARGS__)(const qk_program *program, qk_stream *streams, ptrdiff_t rows, \
                                                     ptrdiff_t cols, bool splats) { \
     const qk_fused *fused = &program->fused; \
     const int size = IS_NARROW(from) ? SIZE_OF_##from : (int)SIZE_##to, \
-              block = vectors * VBYTES / (IS_NARROW(from) ? size : 4); \
+              lanes = VBYTES / (IS_NARROW(from) ? size : 4), block = vectors * lanes; \
     const qk_stream out = streams[0]; \
-    const ptrdiff_t last = cols - block; \
     const int widest = QK_MAX(size, SIZE_OF_##from); \
     const bool realigns = !out.in_place && cols >= (widest > 1 ? 8 : 32) * block; \
     vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
@@ -157,29 +168,25 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
       const bool past_cache = is_streamed && qk_can_stream(result); \
       const uintptr_t anchor = (uintptr_t)(widest > size ? c0.at : result); \
       const ptrdiff_t head = realigns && !past_cache ? -anchor % VBYTES / widest : 0; \
+      const ptrdiff_t end = cols - (size_t)(cols - head) % block, ends = end - ((head + lanes - 1) & -lanes); \
       ptrdiff_t col = head; \
-      for (; (out.far || past_cache) && col <= last; col += block) { \
+      for (; (out.far || past_cache) && col < end; col += block) { \
         EACH_STEP(PREFETCH, from, __VA_ARGS__) \
         prefetch(result + col * size, out.ahead, block * size); \
         RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \
-      const ptrdiff_t resumed = col; \
-      ptrdiff_t stop = head ? col = 0 : last; \
-      for (;;) { \
-        if (col <= stop) { \
+      for (;; rows--, result += out.row_stride, col = head) { \
+        if (col < end) { \
           do { \
             RUN_BLOCK(false, to, from, __VA_ARGS__) \
-          } while (__builtin_expect((col += block) <= stop, 1)); \
+          } while (__builtin_expect_with_probability((col += block) < end, 1, 0.97)); \
         } \
-        if (stop != last) { \
-          col = resumed, stop = last; \
-        } else if (col < cols) { \
-          col = last; \
-        } else { \
-          if (splats || !rows || !rows_are_alike) break; \
-          EACH_STEP(ADVANCE, from, __VA_ARGS__) \
-          rows--, result += out.row_stride, col = 0, stop = head ? 0 : last; \
+        for (ptrdiff_t next = ends; next < cols; next += lanes) { \
+          col = next < end ? next - ends : QK_MIN(next, cols - lanes); \
+          RUN_VECTOR(to, from, __VA_ARGS__) \
         } \
+        if (!rows || !rows_are_alike) break; \
+        EACH_STEP(ADVANCE, from, __VA_ARGS__) \
       } \
     } \
   } \

@@ -60,7 +60,7 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
     EACH(i) value[i] >>= 16) \
   H(QK_OP_QUANTIZE, PLAIN, quantize, \
     const quantizer q = prepare_quantizer(v_float(1), v_splat(op->extra, 4)); \
-    EACH(i) if (i % 4 == 0) quantize_four_by_element(value + i, at + i * VBYTES, NULL, &q); \
+    EACH(i) if (i % 4 == 0) quantize_four_by_element(value + i, at + i * VBYTES, NULL, LANES, &q); \
     EACH(i) value[i] >>= 16) \
   H(OP_HEAVY, PLAIN, heavy, \
     EACH(i) spilled[i] = value[i]; \

@@ -8,6 +8,7 @@
 #include "blocks.inc"
 #include "heavy.inc"
 #include "scans.inc"
+#include "qparams.inc"
 #include "groups.inc"
 #include "handlers.h"
 
@@ -105,32 +106,33 @@ left:
 #undef H
 }
 
-// Rows shorter than a block go through buffers.
+// Less than a vector goes through buffers.
 static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t col,
-                             ptrdiff_t count, ptrdiff_t block) {
-  vi32 padded[QK_MOST_FUSED_STREAMS][SHORT_BLOCK];
+                             ptrdiff_t count, ptrdiff_t lanes) {
+  vi32 padded[QK_MOST_FUSED_STREAMS];
   qk_stream ends[QK_MOST_FUSED_STREAMS];
   for (ptrdiff_t row = 0; row < rows; row++) {
     for (int i = 0; i < program->streams; i++) {
       const ptrdiff_t step = streams[i].step;
       char *at = streams[i].data + row * streams[i].row_stride + col * step;
-      if (i && step) v_pad(padded[i], SHORT_BLOCK, at, count * step);
-      ends[i] = (qk_stream){.data = step ? (char *)padded[i] : at, .splat = !step};
+      if (i && step) padded[i] = v_load_short(at, count * step);
+      ends[i] = (qk_stream){.data = step ? (char *)&padded[i] : at, .splat = !step};
     }
-    program->fused.loop(program, ends, 1, block);
-    v_copy(streams[0].data + row * streams[0].row_stride + col * streams[0].step, (char *)padded[0],
-           count * streams[0].step);
+    program->fused.loop(program, ends, 1, lanes);
+    v_store_short(streams[0].data + row * streams[0].row_stride + col * streams[0].step, padded[0],
+                  count * streams[0].step);
   }
 }
 
-// A fused loop ends on a block that overlaps the one before, which in place it must not.
+// A fused loop ends on a vector that overlaps the one before, which in place it must not.
 static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_program *program = code;
-  const ptrdiff_t block = SHORT_BLOCK * VBYTES >> program->lane_bytes / 2, ragged = cols & (block - 1);
-  const ptrdiff_t rest = ragged && (cols < block || streams[0].in_place) ? ragged : 0;
-  if (rest) run_fused_padded(program, streams, rows, cols - rest, rest, block);
+  const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2, ragged = cols & (lanes - 1);
+  const ptrdiff_t rest = ragged && (cols < lanes || streams[0].in_place) ? ragged : 0;
+  if (rest) run_fused_padded(program, streams, rows, cols - rest, rest, lanes);
   if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }
 
 extern const qk_fused_loops LOOPS;
-const qk_binary_kernels KERNELS = {run_chain, run_fused, &LOOPS, run_groups, run_scan, run_extremes};
+const qk_binary_kernels KERNELS = {run_chain,  run_fused, &LOOPS,       VBYTES,
+                                   run_groups, run_scan,  run_extremes, fit_ranges};

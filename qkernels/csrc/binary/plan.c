@@ -1,7 +1,7 @@
 #include "plan.h"
 
 enum {
-  SHORTEST_RUN = 256,        // elements; shorter runs join the next loop
+  SHORTEST_RUN = 256,        // elements; shorter runs mostly join the next loop
   LONGEST_PATTERN = 4096,    // elements; up to this, a repeating operand is worth unrolling once
   WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
@@ -13,13 +13,15 @@ enum {
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
   CROWDING_BYTES = 14 << 20,     // and from here on some of it, where others share that cache
-  NEAR_BYTES = 432 << 10,  // stay in a second-level cache, however their pages fall
+  NEAR_BYTES = 432 << 10,        // stay in a second-level cache, however their pages fall
   PREFETCH_AHEAD = 6 << 10,      // bytes
   TURN_BYTES = 4 << 10,          // of the result, where cached and streamed rows take turns
   LEAST_IN_TURNS = 1 << 20,      // bytes of the result in one call of the kernel, for the two to lie far apart
 };
 
 static const float STAGING_NANOSECONDS = 0.012f;  // per byte
+// For a fused loop to start a row, and to pack a lone vector.
+static const float ROW_NANOSECONDS = 0.75f, PACKING_NANOSECONDS = 1.5f;
 
 static ptrdiff_t stride(const qk_plan *plan, int dim, int operand) { return qk_nest_strides(plan->nest, dim)[operand]; }
 static int size(const qk_plan *plan, int operand) { return qk_size(plan->job->operands[operand].type); }
@@ -71,13 +73,31 @@ static bool has_short_rows(const qk_plan *plan) {
   return true;
 }
 
-static void choose_run(qk_plan *plan) {
+// Whether the kernel takes these rows in less time than staging them into longer runs would.
+static bool takes_rows_as_they_are(const qk_plan *plan, ptrdiff_t moved) {
+  const qk_job *job = plan->job;
+  const ptrdiff_t cols = plan->nest->extent[0], lanes = job->fused_lanes;
+  if (cols >= SHORTEST_RUN || plan->nest->extent[1] < 8 || moved > CROWDING_BYTES) return false;
+  int staged_bytes = 0;
+  for (int i = 0; i < plan->nest->count; i++) {
+    if (access_over(plan, 0, i) == QK_STAGED) return false;
+    if (access_over(plan, 1, i) == QK_STAGED && stride(plan, 1, i)) staged_bytes += size(plan, i);
+  }
+  if (job->planes_input) return staged_bytes && cols >= SHORTEST_RUN / 2;  // staged parameters would rule out tables
+  if (!lanes || cols < lanes || plan->in_place) return false;
+  const ptrdiff_t lone_vectors = qk_ceil_div(cols % (4 * lanes), lanes), overlap = -cols & (lanes - 1);
+  return STAGING_NANOSECONDS * (float)(staged_bytes * cols) >
+         ROW_NANOSECONDS + PACKING_NANOSECONDS * (float)(job->packs * lone_vectors) + job->nanoseconds * (float)overlap;
+}
+
+static void choose_run(qk_plan *plan, ptrdiff_t moved) {
   const qk_nest *nest = plan->nest;
   plan->flat = 0;
   plan->period = 1;
   // Accumulators cannot be staged, so reductions deal with short rows themselves.
   plan->kernel = has_short_rows(plan) ? plan->job->short_rows : plan->job->kernel;
-  const bool flattens = plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1);
+  const bool flattens = plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1) &&
+                        !takes_rows_as_they_are(plan, moved);
   while (flattens && plan->flat + 1 < nest->ndim && plan->period * nest->extent[plan->flat] < SHORTEST_RUN)
     plan->period *= nest->extent[plan->flat++];
   if (flattens && !plan->flat && nest->extent[0] <= LONGEST_PATTERN && nest->extent[1] >= 64 && only_repeats(plan))
@@ -160,7 +180,7 @@ static int choose_streaming(const qk_plan *plan, ptrdiff_t moved) {
   while (every > 1 && moved - result / every > CACHE_BYTES) every--;
   if (every <= 1) return 1;
   const ptrdiff_t rows = has_long_runs(plan) ? 1 : plan->nest->extent[plan->flat + 1];
-  const bool can_take_turns = plan->job->is_fused && plan->kernel == plan->job->kernel &&
+  const bool can_take_turns = plan->job->fused_lanes && plan->kernel == plan->job->kernel &&
                               (!plan->staged_count || plan->only_patterns) &&
                               rows * plan->span * size(plan, 0) >= LEAST_IN_TURNS;
   return can_take_turns ? every : moved > CACHE_BYTES;
@@ -170,7 +190,6 @@ static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
   const qk_job *job = plan->job;
   const bool dense_result =
       !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)plan->nest->base[0] % size(plan, 0) == 0;
-  plan->in_place = is_in_place(plan->nest);
   // So large a result comes from the OS, which leaves its pages in the cache when it clears them.
   const bool cached_result = plan->in_place || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
   plan->streamed_every = dense_result && !cached_result ? choose_streaming(plan, moved) : 0;
@@ -178,7 +197,7 @@ static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
   plan->far = plan->streamed_every
                   ? plan->streamed_every == 1
                   : moved > CACHE_BYTES && (cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
-  const bool aligns_itself = job->is_fused && !plan->in_place && !plan->staged_count;
+  const bool aligns_itself = job->fused_lanes && !plan->in_place && !plan->staged_count;
   plan->aligns = plan->streamed_every ? has_long_runs(plan) : dense_result && plan->span >= 8192 && !aligns_itself;
   plan->aligned = plan->streamed_every ? 0 : widest_array(plan);
   plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
@@ -280,7 +299,9 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   if (!nest->ndim) nest->strides[0] = size(plan, 0);  // a single element
   plan->elements = plan->planes = 1;
   for (int dim = 0; dim < nest->ndim; dim++) plan->elements *= nest->extent[dim];
-  choose_run(plan);
+  plan->in_place = is_in_place(nest);
+  const ptrdiff_t moved = bytes_moved(plan);
+  choose_run(plan, moved);
 
   int patterns = 0;
   float nanoseconds = job->nanoseconds;
@@ -297,7 +318,6 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->only_patterns = patterns && patterns == plan->staged_count;
   plan->nanoseconds = (double)plan->elements * nanoseconds;
   plan->threads = qk_threads_for(runtime, plan->nanoseconds);
-  const ptrdiff_t moved = bytes_moved(plan);
   choose_caching(plan, moved);
   cut_into_tiles(plan, nest);
   plan->tasks = QK_MIN(plan->tiles, count_tasks(plan, moved));

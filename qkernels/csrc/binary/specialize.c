@@ -140,7 +140,7 @@ static bool tabulate(qk_chain *chain, const qk_backend *backend, int cost) {
   if (!lookup.input) return false;
   chain->program.lookup = lookup;
   job->kernel = backend->lookup->run;
-  job->is_fused = false;
+  job->fused_lanes = 0;
   job->planes_input = lookup.input;
   job->nanoseconds = nanoseconds_per_element(chain, QK_MIN(cost, 2 * backend->lookup->cost));
   return true;
@@ -150,7 +150,8 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   qk_job *job = &chain->job;
   const bool narrowed = narrow(chain), fused = fuse(chain, backend);
   job->kernel = fused ? backend->binary->fused : backend->binary->chain;
-  job->is_fused = fused;
+  job->fused_lanes = fused ? backend->binary->vector_bytes / chain->program.lane_bytes : 0;
+  job->packs = qk_size(job->operands[0].type) < chain->program.lane_bytes;
   job->program = &chain->program;
   job->program_bytes = sizeof chain->program;
   job->nanoseconds = 0;
