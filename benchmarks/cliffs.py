@@ -18,6 +18,7 @@ BYTES = [np.int8, np.uint8]
 TYPES = [*FLOATS, *BYTES, *BYTES, np.int16, np.uint16, np.int32, np.bool_]
 # What a step costs at the least, in multiply-adds.
 STEPS = {"add": 1, "sub": 1, "mul": 1, "max": 1, "gt": 1, "div": 6, "relu": 1, "abs": 1, "gelu": 12, "sigmoid": 12}
+FAMILIES = ["chain", "chain", "quantized", "conversion", "conversion", "weights"]
 CALL_SECONDS = 0.3e-6  # about what np.add takes for a few elements
 
 
@@ -196,13 +197,15 @@ def distance(draw: Draw, with_out: bool) -> tuple[float, float]:
 
 def find(seed: int, draws: int, most: float, with_out: bool, show: int, family: str | None = None) -> str:
     qk.set_num_threads(1)
-    found = []
-    for index in range(draws):
+
+    def measure(index: int) -> tuple[float, float, int, str]:
         drawer = Drawer(seed, index, most)
-        draw = getattr(
-            drawer, family or drawer.pick(["chain", "chain", "quantized", "conversion", "conversion", "weights"])
-        )()
-        found.append((*distance(draw, with_out), index, draw.text))
+        draw = getattr(drawer, family or drawer.pick(FAMILIES))()
+        return (*distance(draw, with_out), index, draw.text)
+
+    found = sorted(map(measure, range(draws)), reverse=True)
+    # The worst are timed again, since a busy moment of the machine also puts a draw among them.
+    found[: 3 * show] = [min(row, measure(row[2])) for row in found[: 3 * show]]
     median, high, worst = np.percentile([row[0] for row in found], [50, 95, 100])
     lines = [
         f"{ratio:6.1f}x {spent * 1e6:10.1f} us  #{index} {text}"

@@ -65,8 +65,8 @@ cdef extern from "qkernels/binary.h" nogil:
     enum:
         QK_NO_SLOT, QK_MAX_POST_OPS, QK_PUBLIC_STEP_COUNT
     ctypedef enum qk_step:
-        QK_STEP_add, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_ne, QK_STEP_neg, QK_STEP_round
-        QK_STEP_shl, QK_STEP_shr, QK_STEP_select, QK_STEP_add_to_float
+        QK_STEP_add, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_neg, QK_STEP_round
+        QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float
     ctypedef struct qk_step_info:
         const char *name
         int operands
@@ -92,9 +92,9 @@ cdef extern from "qkernels/binary.h" nogil:
     bint qk_chain_is_float(const qk_chain *, int slot)
     bint qk_chain_is_constant(const qk_chain *, int slot)
     void qk_chain_load(qk_chain *, int slot, int scale, int zero_point)
-    void qk_chain_step(qk_chain *, qk_step, int first, int second, int third)
     void qk_chain_apply(qk_chain *, qk_step, int slot)
     void qk_chain_rescale(qk_chain *, int rounding, int multiplier, int shift, int zero_point)
+    void qk_chain_select(qk_chain *, int condition, int chosen, int other)
     void qk_chain_store(qk_chain *, int scale, int zero_point)
     const char *qk_chain_finish(qk_chain *, const qk_backend *)
     void qk_chain_only_converts(qk_chain *, const qk_backend *, int scale, int zero_point)

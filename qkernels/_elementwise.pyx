@@ -1,7 +1,6 @@
 """binary, unary and select."""
 
-from qkernels._c cimport (QK_NO_SLOT, QK_STEP_ne, QK_STEP_select, qk_chain_apply, qk_chain_integer, qk_chain_is_float,
-                          qk_chain_keep, qk_chain_load, qk_chain_step, qk_step)
+from qkernels._c cimport qk_chain_keep, qk_chain_select, qk_step
 from qkernels._call cimport Call, Frame, begin
 from qkernels._chain cimport add_post_ops, add_step, apply, binary_step, load, run_chain, store
 
@@ -64,12 +63,7 @@ def select(condition, a, b, *, post_ops=(), out=None, out_dtype=None):
     cdef Call call = begin(&frame, "select")
     cdef int mask = call.operand(condition, "condition", False)
     cdef int first = call.operand(a, "a"), second = call.operand(b, "b")
-    if qk_chain_is_float(call.chain, mask):  # -0.0 is false, though its bits are not 0
-        qk_chain_load(call.chain, mask, QK_NO_SLOT, QK_NO_SLOT)
-        qk_chain_apply(call.chain, QK_STEP_ne, qk_chain_integer(call.chain, 0))
-        mask = qk_chain_keep(call.chain, 0)
-    qk_chain_load(call.chain, first, QK_NO_SLOT, QK_NO_SLOT)
-    qk_chain_step(call.chain, QK_STEP_select, second, mask, QK_NO_SLOT)
+    qk_chain_select(call.chain, mask, first, second)
     add_post_ops(call, post_ops)
     store(call, out, out_dtype, None, 0)
     return run_chain(call)

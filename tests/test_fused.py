@@ -80,13 +80,15 @@ def test_a_table_for_each_row(matmul_backend, dtype):
 
 
 @pytest.mark.parametrize("rounding", ["single", "double", "double_up"])
-def test_requantizing_with_the_usual_shifts(backend, rounding):
+def test_requantizing_with_each_kind_of_shift(backend, rounding):
     rng = np.random.default_rng(0)
     for shift, shape, (dtype, zero_point) in itertools.product(
-        [33, 34, 40, 62], [(), (64,)], [(np.int8, 0), (np.int8, -3), (np.uint8, 130), (np.int32, 2**31 - 5)]
+        [2, 30, 31, 32, 33, 34, 40, 62],
+        [(), (64,)],
+        [(np.int8, 0), (np.int8, -3), (np.uint8, 130), (np.int32, 2**31 - 5)],
     ):
         acc = np.concatenate([values(rng, (20, 64), np.int32), rng.integers(-600, 600, (20, 64), np.int32)])
-        multiplier = rng.choice([2**30, 2**31 - 1, 2**30 + 1, 1500000000], shape).astype(np.int32)
+        multiplier = rng.choice([2**30, 2**31 - 1, 2**30 + 1, 1500000000, 2**30 - 1, 3, 0], shape).astype(np.int32)
         want = ref.store(ref.saturate(ref.fixed_point(acc, multiplier, shift, rounding) + zero_point), dtype)
         assert_same(qk.requantize(acc, multiplier, shift, zero_point, rounding=rounding, out_dtype=dtype), want)
 
@@ -105,3 +107,12 @@ def test_rows_of_every_length(backend, source, target):
         elif target == "i1":
             for scale in (rng.uniform(0.1, 2, shape).astype(source) for shape in [(9, 1), (1, cols), (9, cols)]):
                 assert_same(qk.quantize(x, scale, -3, out=out[:, 1:]), ref.store(x, np.int8, scale, -3), cols)
+
+
+@pytest.mark.parametrize("dtype", [*TYPES, np.int16, np.bool_])
+def test_selecting(backend, dtype):
+    rng = np.random.default_rng(0)
+    for condition_type, a_shape, b_shape in itertools.product([np.bool_, np.int8, *FLOATS], [(), 700], [(), 700]):
+        condition = np.where(rng.random(700) < 0.3, values(rng, 700, condition_type), 0).astype(condition_type)
+        a, b = values(rng, a_shape, dtype), values(rng, b_shape, dtype)
+        assert_same(qk.select(guarded(condition), a, b), np.where(condition != 0, a, b))

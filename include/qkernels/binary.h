@@ -14,7 +14,7 @@ typedef struct {
 } qk_step_info;
 
 extern const qk_step_info qk_steps[QK_STEP_COUNT];
-enum { QK_PUBLIC_STEP_COUNT = QK_STEP_select };
+enum { QK_PUBLIC_STEP_COUNT = QK_STEP_flip };
 
 QK_INLINE bool qk_is_comparison(qk_step step) { return step >= QK_STEP_eq && step <= QK_STEP_ge; }
 
@@ -118,10 +118,10 @@ QK_INLINE bool qk_chain_is_constant(const qk_chain *chain, int slot) {
 
 // Scales and zero points may be QK_NO_SLOT. The caller has checked that the step suits the types.
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point);
-void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int third);
 void qk_chain_apply(qk_chain *chain, qk_step step, int slot);  // a step with at most one operand
 // `rounding` counts single, double and double_up from 0.
 void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point);
+void qk_chain_select(qk_chain *chain, int condition, int chosen, int other);  // in place of the load
 void qk_chain_store(qk_chain *chain, int scale, int zero_point);
 // Picks the kernel for a stored chain whose job has its shape, and returns the kernel's name.
 const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend);

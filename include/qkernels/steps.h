@@ -48,7 +48,8 @@
 
 // Steps that users do not spell this way.
 #define QK_INNER_STEPS(X) \
-  X(select, 2, HEAVY, HEAVY) \
+  X(flip, 1, LIGHT, LIGHT) \
+  X(where, 1, LIGHT, LIGHT) \
   X(rescale_single, 3, HEAVY, NONE) \
   X(rescale_double, 3, HEAVY, NONE) \
   X(rescale_double_up, 3, HEAVY, NONE) \
@@ -80,4 +81,4 @@
 #define QK_NARROW_STEPS(X) \
   QK_NARROW_ARITHMETIC(X, S8) QK_NARROW_ARITHMETIC(X, U8) QK_NARROW_ARITHMETIC(X, S16) QK_NARROW_ARITHMETIC(X, U16) \
   QK_NARROW_COMPARISONS(X, S8) QK_NARROW_COMPARISONS(X, U8) \
-  QK_NARROW_LOGIC(X, U8) QK_NARROW_LOGIC(X, U16) QK_NARROW_LOGIC(X, BOOL)
+  QK_NARROW_LOGIC(X, U8) QK_NARROW_LOGIC(X, U16) QK_NARROW_LOGIC(X, BOOL) X(where, U8)

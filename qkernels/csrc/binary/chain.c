@@ -124,7 +124,7 @@ static int widening_opcode(const qk_chain *chain, qk_step step, int slot) {
   return 0;
 }
 
-void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int third) {
+static void add_step(qk_chain *chain, qk_step step, int first, int second, int third) {
   if (step == QK_STEP_round && !chain->is_float) return;
   if (!qk_steps[step].on_integers || (first != QK_NO_SLOT && qk_chain_is_float(chain, first))) make_float(chain);
   const int widening = chain->is_float && first != QK_NO_SLOT ? widening_opcode(chain, step, first) : 0;
@@ -144,17 +144,46 @@ void qk_chain_step(qk_chain *chain, qk_step step, int first, int second, int thi
   }
 }
 
-void qk_chain_apply(qk_chain *chain, qk_step step, int slot) {
-  qk_chain_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT);
+void qk_chain_apply(qk_chain *chain, qk_step step, int slot) { add_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT); }
+
+enum { SINGLE, DOUBLE, DOUBLE_UP };
+
+// Scales a small constant multiplier up, and its shift with it. Up to a shift of 31, all roundings are single.
+static int normalize(qk_chain *chain, int rounding, int multiplier, int shift) {
+  if (!qk_chain_is_constant(chain, multiplier) || !qk_chain_is_constant(chain, shift)) return rounding;
+  int32_t *m = &chain->constants[multiplier].integer, *s = &chain->constants[shift].integer;
+  if (*s > 31) return rounding;
+  const int doublings = QK_MIN(32 - *s, __builtin_clz(*m | 1) - 1);
+  *m <<= doublings, *s += doublings;
+  chain->ranges[multiplier] = (qk_range){*m, *m}, chain->ranges[shift] = (qk_range){*s, *s};
+  return SINGLE;
 }
 
 void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point) {
-  if (chain->ranges[shift].low < 33)
-    return qk_chain_step(chain, QK_STEP_rescale_single + rounding, multiplier, shift,
-                         zero_point ? zero_point : qk_chain_integer(chain, 0));
-  qk_chain_apply(chain, QK_STEP_high_single + rounding, multiplier);
-  qk_chain_apply(chain, QK_STEP_finish_shift, shift);
+  rounding = normalize(chain, rounding, multiplier, shift);
+  if (chain->ranges[shift].low >= 32) {
+    qk_chain_apply(chain, QK_STEP_high_single + rounding, multiplier);
+    qk_chain_apply(chain, QK_STEP_finish_shift, shift);
+  } else if (qk_within(chain->ranges[shift], (qk_range){31, 31})) {
+    qk_chain_apply(chain, QK_STEP_high_single + DOUBLE_UP, multiplier);
+  } else {
+    return add_step(chain, QK_STEP_rescale_single + rounding, multiplier, shift,
+                    zero_point ? zero_point : qk_chain_integer(chain, 0));
+  }
   if (zero_point) qk_chain_apply(chain, QK_STEP_add, zero_point);
+}
+
+void qk_chain_select(qk_chain *chain, int condition, int chosen, int other) {
+  const bool floats = qk_chain_is_float(chain, chosen) || qk_chain_is_float(chain, other);
+  if (!floats && qk_chain_is_float(chain, condition)) {
+    qk_chain_load(chain, condition, QK_NO_SLOT, QK_NO_SLOT);
+    qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
+    condition = qk_chain_keep(chain, 0);
+  }
+  qk_chain_load(chain, chosen, QK_NO_SLOT, QK_NO_SLOT);
+  qk_chain_apply(chain, QK_STEP_flip, other);
+  qk_chain_apply(chain, QK_STEP_where, condition);
+  qk_chain_apply(chain, QK_STEP_flip, other);
 }
 
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {

@@ -7,10 +7,11 @@ LOAD(integer_S8, S8, 0) LOAD(integer_U8, U8, 0) LOAD(integer_S32, S32, 0)
 
 #define ARITHMETIC(type) \
   FLOAT_STEP(add, type) FLOAT_STEP(sub, type) FLOAT_STEP(mul, type) \
-  FLOAT_STEP(div, type) FLOAT_STEP(min, type) FLOAT_STEP(max, type)
+  FLOAT_STEP(div, type) FLOAT_STEP(min, type) FLOAT_STEP(max, type) FLOAT_STEP(flip, type)
 ARITHMETIC(F32) ARITHMETIC(F16) ARITHMETIC(BF16) FLOAT_STEP(add, S32) FLOAT_STEP(mul, S8)
 QK_NARROW_COMPARISONS(FLOAT_STEP, F32)
 #define COMPARISON_LOOP(name, type) LOOP(type, U8, name##_##type)
+FLOAT_STEP(where, BOOL)
 BARE_STEP(relu) BARE_STEP(round_small)
 INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
 INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
@@ -39,7 +40,8 @@ ACTIVATIONS(ACTIVATION_STEP, )
   ACTIVATIONS(ACTIVATION_LOOP, type, stored) \
   LOOP(type, stored, div_##type) LOOP(type, stored, min_##type) LOOP(type, stored, max_##type) \
   LOOP(type, stored, sub_##type) LOOP(type, stored, relu) LOOP(type, stored, add_##type, relu) \
-  LOOP(type, stored, mul_F32, add_##type) LOOP(type, stored, mul_F32, add_##type, relu)
+  LOOP(type, stored, mul_F32, add_##type) LOOP(type, stored, mul_F32, add_##type, relu) \
+  LOOP(type, stored, flip_##type, where_BOOL, flip_##type)
 #define FROM_FLOAT(type, stored) \
   FROM_ANY(type) TO_INTEGERS(type) WITHIN_FLOAT(type, stored) \
   TO_BYTES(type, quantize, integer_add_small_S32) TO_BYTES(type, mul_F32, round_small, integer_add_small_S32)
@@ -78,6 +80,7 @@ ACTIVATIONS(ACTIVATION_STEP, )
   FROM_FLOAT(F32, S32) FROM_HALF(F16) FROM_HALF(BF16) FROM_BYTE(S8) FROM_BYTE(U8) FROM_INTEGER(S32) \
   LOOP(integer_S32, S32, integer_add_S32) REQUANTIZE(single) REQUANTIZE(double) REQUANTIZE(double_up) \
   QK_NARROW_COMPARISONS(COMPARISON_LOOP, F32) \
+  LOOP(narrow_1, S32, narrow_xor_U8, narrow_where_U8, narrow_xor_U8) \
   LOOP(narrow_1, S32) LOOP(narrow_2, S32) QK_NARROW_STEPS(NARROW_LOOP)
 #endif
 // clang-format on

@@ -42,8 +42,11 @@ static bool narrow(qk_chain *chain) {
     if (step == QK_STEP_relu) slot = qk_chain_integer(chain, 0), step = QK_STEP_max;
     if (step == QK_STEP_add_small) step = QK_STEP_add;
     if (step == QK_STEP_sub_small) step = QK_STEP_sub;
-    const int opcode = narrow_opcode(step, type);
-    if (opcode < 0 || !fits(chain, slot, type) || (saturated && step != QK_STEP_min && step != QK_STEP_max))
+    if (step == QK_STEP_flip) step = QK_STEP_xor;
+    const bool selects = step == QK_STEP_where && qk_size(type) == 1;
+    const int opcode = selects ? QK_OP_where_U8 : narrow_opcode(step, type);
+    if (opcode < 0 || !fits(chain, slot, selects ? QK_BOOL : type) ||
+        (saturated && step != QK_STEP_min && step != QK_STEP_max))
       return false;
     saturated |= step == QK_STEP_add || step == QK_STEP_sub;
     compared = qk_is_comparison(step);

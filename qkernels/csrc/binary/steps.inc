@@ -72,8 +72,12 @@ QK_INLINE vi32 v_and_BOOL(vi32 a, vi32 b) { return truth(v_min_U8(a, b)); }
 QK_INLINE vi32 v_or_BOOL(vi32 a, vi32 b) { return truth(a | b); }
 QK_INLINE vi32 v_xor_BOOL(vi32 a, vi32 b) { return truth(a) ^ truth(b); }
 
-QK_INLINE vi32 select_i(vi32 a, vi32 b, vi32 condition) { return v_select(condition != 0, a, b); }
-QK_INLINE vi32 select_f(vf32 a, vf32 b, vf32 condition) { return select_i((vi32)a, (vi32)b, (vi32)condition); }
+// A selection is made of these: flip the bits that the other value has, clear where it is wanted, and flip them again.
+QK_INLINE vi32 flip_i(vi32 a, vi32 b) { return a ^ b; }
+QK_INLINE vi32 flip_f(vf32 a, vf32 b) { return (vi32)a ^ (vi32)b; }
+QK_INLINE vi32 where_i(vi32 a, vi32 condition) { return a & (condition != 0); }
+QK_INLINE vi32 where_f(vf32 a, vf32 condition) { return (vi32)a & (condition != 0); }
+QK_INLINE vi32 v_where_U8(vi32 a, vi32 condition) { return a & (vi32)((vu8)condition != 0); }
 
 // Halves convert exactly, so a sum or difference beyond int32 is still rounded only once.
 QK_INLINE vf32 to_float_i(vi32 a) { return v_to_float(a); }
@@ -141,7 +145,7 @@ QK_INLINE vi64 rescale_even(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point
   return (rounded >> ((vi64)shift & 63)) + widen_even(zero_point);
 }
 
-QK_INLINE vi32 high_halves(vu64 even, vu64 odd) { return (vi32)(even >> 32 | (odd & ~(uint64_t)UINT32_MAX)); }
+QK_INLINE vi32 join_lanes(vu64 even, vu64 odd) { return (vi32)(odd ^ ((odd ^ even) & UINT32_MAX)); }
 QK_INLINE vi32 odd_lanes(vi32 a) { return (vi32)((vu64)a >> 32); }
 
 QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
@@ -149,18 +153,19 @@ QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi3
   const vu64 even = (vu64)rescale_even(a, multiplier, shift, zero_point, nudge);
   const vu64 odd = (vu64)rescale_even(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(zero_point),
                                       odd_lanes(nudge));
-  const vi32 low = (vi32)((even & UINT32_MAX) | odd << 32), high = high_halves(even, odd);
+  const vi32 low = join_lanes(even, odd << 32), high = join_lanes(even >> 32, odd);
   return v_select(high == low >> 31, low, limit_toward(high));
 }
 
-// With the usual shifts, of 33 and over, only the product's high half counts, and `finish_shift` does the rest.
+// With the usual shifts, of 32 and over, only the product's top 32 bits count, and `finish_shift` does the rest.
 QK_INLINE vi32 high_product(vi32 a, vi32 multiplier, vi32 nudge, bool varies) {
   const vi64 same = (vi64){0} + nudge[0];
-  return high_halves(
-      (vu64)(v_mul_even(a, multiplier) + (varies ? widen_even(nudge) : same)),
-      (vu64)(v_mul_even(odd_lanes(a), odd_lanes(multiplier)) + (varies ? widen_even(odd_lanes(nudge)) : same)));
+  const vu64 even = (vu64)(v_mul_even(a, multiplier) + (varies ? widen_even(nudge) : same));
+  const vu64 odd =
+      (vu64)(v_mul_even(odd_lanes(a), odd_lanes(multiplier)) + (varies ? widen_even(odd_lanes(nudge)) : same));
+  return join_lanes(even >> 31, odd + odd);
 }
-QK_INLINE vi32 finish_shift_i(vi32 high, vi32 shift) { return ((high >> (shift - 33)) + 1) >> 1; }
+QK_INLINE vi32 finish_shift_i(vi32 high, vi32 shift) { return ((high >> (shift - 32)) + 1) >> 1; }
 
 #define ROUNDING(name, nudge, varies) \
   QK_INLINE vi32 rescale_##name##_i(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point) { \
