@@ -1,6 +1,7 @@
 """What may be passed, which dtype and layout come back, and how `out` behaves."""
 
 import array
+import itertools
 import sys
 
 import numpy as np
@@ -255,6 +256,18 @@ def test_inputs_whose_order_outweighs_the_results(backend, shape):
         want = ref.store(ref.chain(ref.lanes(a), [("sub", b)]), result)
         for out in (guarded(np.zeros(a.shape, result)), np.zeros(a.shape, np.dtype(result).newbyteorder())[::-1]):
             assert np.array_equal(qk.binary("sub", a, b, out=out), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("shape", [(70, 20, 3, 3), (2, 33, 65, 3), (4, 3, 12, 70), (9, 10, 7, 7)])
+def test_every_order_of_axes(backend, shape):
+    rng = np.random.default_rng(0)
+    for dtype, order in itertools.product([i8, np.int16, i32], itertools.permutations(range(4))):
+        x = guarded(values(rng, shape, dtype))
+        moved = qk.reorder(x.transpose(order), out=guarded(np.zeros(x.transpose(order).shape, dtype)))
+        assert np.array_equal(moved, x.transpose(order))
+        back = guarded(np.zeros(shape, f32))
+        qk.reorder(moved, out=back.transpose(order))
+        assert np.array_equal(back, x.astype(f32))
 
 
 @pytest.mark.parametrize("shape", [(3, 37, 500), (2, 3, 5, 300), (9, 2, 9000)])

@@ -137,7 +137,7 @@ static bool fit_transposed(qk_plan *plan, qk_nest *nest, ptrdiff_t staged_bytes)
       plan->tile_cols = plan->period * QK_MIN(qk_round_up(qk_ceil_div(plan->tile_cols, plan->period), across),
                                               QK_MAX(1, most / plan->period));
     } else {
-      qk_nest_swap(nest, dim, plan->flat + 1);
+      for (int at = dim; at > plan->flat + 1; at--) qk_nest_swap(nest, at, at - 1);
       plan->tile_rows = QK_MIN(across, nest->extent[plan->flat + 1]);
       const ptrdiff_t widest = QK_MAX(TRANSPOSED_COLS, plan->tile_cols / plan->tile_rows);
       plan->tile_cols = QK_MIN(plan->span, qk_round_up(qk_ceil_div(plan->span, qk_ceil_div(plan->span, widest)), 64));

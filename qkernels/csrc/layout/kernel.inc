@@ -33,12 +33,19 @@ typedef struct {
   EACH_PLANE QK_UNROLL_4 for (char *near = dense, *far = strided, *end = dense + l->rows * l->row_pitch; near != end; \
                               near += l->row_pitch, far += l->row_stride)
 
+QK_INLINE void move_run(int size, char *near, ptrdiff_t pitch, char *far, ptrdiff_t stride, ptrdiff_t count,
+                        bool outward) {
+  QK_UNROLL_4 for (; count--; near += pitch, far += stride) memcpy(outward ? far : near, outward ? near : far, size);
+}
+
 QK_INLINE void move_elements(int size, const loops *restrict l, char *dense, char *strided, bool outward) {
-  EACH_PLANE for (ptrdiff_t row = 0; row < l->rows; row++) {
-    char *near = dense + row * l->row_pitch, *far = strided + row * l->row_stride;
-    QK_UNROLL_4 for (ptrdiff_t col = 0; col < l->cols; col++, near += size, far += l->col_stride)
-        memcpy(outward ? far : near, outward ? near : far, size);
+  if (l->cols < 8 && l->rows > 2 * l->cols) {
+    EACH_PLANE for (ptrdiff_t col = 0; col < l->cols; col++) move_run(
+        size, dense + col * size, l->row_pitch, strided + col * l->col_stride, l->row_stride, l->rows, outward);
+    return;
   }
+  EACH_PLANE for (ptrdiff_t row = 0; row < l->rows; row++)
+      move_run(size, dense + row * l->row_pitch, size, strided + row * l->row_stride, l->col_stride, l->cols, outward);
 }
 
 QK_INLINE void move_rows(const loops *restrict l, char *dense, char *strided, int size, bool outward) {
@@ -156,13 +163,23 @@ static bool prepare_picking(qk_box *box) { return false; }
 static void pick(const qk_box *box, const loops *l, char *dense, char *strided) {}
 #endif
 
+// A block that is mostly padding takes longer than its elements would, one by one.
+static bool pays_to_transpose(int size, ptrdiff_t cols, ptrdiff_t rows) {
+  const int side = 16 / size, height = VBYTES / size;
+  if (QK_MIN(cols, rows) >= side && QK_MAX(cols, rows) >= height) return true;
+  const int per_vector = 5 + VBYTES / 16 + (rows < height && !MASKS_LOADS ? 12 : 0);  // in moves of an element
+  return (QK_MIN(cols, side) - 1) * QK_MIN(rows, height) > side * per_vector;
+}
+
 static void prepare(qk_box *box, ptrdiff_t elements) {
   const int size = box->size;
   box->partner = 1;
   box->method = box->stride[0] == size ? BY_ROW : box->stride[0] || box->is_result ? BY_ELEMENT : BY_SPLAT;
   for (int dim = 1; box->method == BY_ELEMENT && dim < box->ndim; dim++) {
     const ptrdiff_t step = box->is_result ? box->stride[dim] : qk_abs(box->stride[dim]);
-    if (step != size || box->extent[dim] * box->extent[0] < 16) continue;
+    if (step != size) continue;
+    if (!pays_to_transpose(size, box->extent[box->is_result ? dim : 0], box->extent[box->is_result ? 0 : dim]))
+      continue;
     box->method = BY_TRANSPOSING;
     box->partner = dim;
   }

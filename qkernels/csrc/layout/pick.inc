@@ -32,7 +32,8 @@ static bool prepare_picking(qk_box *box) {
   if (box->extent[dim] < p->steps) return false;
 
   // Each window has to save more than the other methods spend on an element or, if rows are plain, on a row.
-  const int units = box->method == BY_ROW || box->method == BY_SPLAT ? count / (int)box->extent[0] : count;
+  const bool by_rows = box->method == BY_ROW || box->method == BY_SPLAT;
+  const int units = by_rows ? count / (int)box->extent[0] : count / (MASKS_LOADS ? 2 : 1);
   p->windows = 0;
   for (ptrdiff_t covered = PTRDIFF_MIN;; p->windows++) {
     ptrdiff_t start = PTRDIFF_MAX;
