@@ -104,8 +104,8 @@ def test_fork_at_any_moment():
         def churn():
             while True:
                 work()
-        # Emulators and sanitizers have locks of their own, which a busy thread may hold at the fork.
-        work() if {not NATIVE} else threading.Thread(target=churn, daemon=True).start()
+        # Emulators and sanitizers have locks of their own, which a busy or starting thread may hold at the fork.
+        (work(), time.sleep(1)) if {not NATIVE} else threading.Thread(target=churn, daemon=True).start()
         for _ in range({int(30 * min(EFFORT, 1))}):
             child = os.fork()
             if not child:
