@@ -97,12 +97,17 @@ class BuildExtensions(build_ext):
         return True
 
     def build_library(self) -> str:
+        wanted = list(ISAS)
+        if highest := os.environ.get("QKERNELS_HIGHEST_ISA"):  # for a quicker build
+            if highest not in wanted:
+                raise CompileError(f"QKERNELS_HIGHEST_ISA is {highest!r}; it must be one of {wanted}")
+            del wanted[wanted.index(highest) + 1 :]
         built = [
             name
-            for name, isa in ISAS.items()
-            if self.compiles(f"{HEADER}\nvoid probe(char *p) {{ {isa.probe}; }}", *isa.flags.split())
+            for name in wanted
+            if self.compiles(f"{HEADER}\nvoid probe(char *p) {{ {ISAS[name].probe}; }}", *ISAS[name].flags.split())
         ]
-        if missing := [name for name in ISAS if name not in built]:
+        if missing := [name for name in wanted if name not in built]:
             if os.environ.get("QKERNELS_RELEASE") == "1":
                 raise CompileError(f"a release needs every back end, but the compiler cannot build {missing}")
             self.warn(f"the compiler cannot build the back ends {missing}")

@@ -13,6 +13,7 @@ apt_install() {
 # The same files are built several times.
 apt_install ccache
 export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$TOOLS/ccache
+export CFLAGS=-g0  # debugging information adds a third to the time of a build
 
 # build_into FOLDER [WRAPPER...]: builds the package there, with the environment's CC and CFLAGS.
 build_into() {
