@@ -24,52 +24,54 @@ QK_INLINE vi32 read_streams(const char *from, long bytes, int streams, int ahead
   return seen[0] ^ seen[1] ^ seen[2] ^ seen[3];
 }
 
-// Each takes `bytes`, a multiple of 4096, in one of three ways, and repeats that.
+// Each takes `bytes`, a multiple of 4096, in one of these ways, and repeats that.
+enum { CACHED, STREAMED, PREFETCHED_AND_STREAMED, IN_TURNS, BY_LIBC };
+
 void read_memory(char *memory, long bytes, int way, long repeats) {
   while (repeats--)
-    v_store(memory, way == 0 ? read_streams(memory, bytes, 1, 0) : read_streams(memory, bytes, 4 * way, 1536));
+    v_store(memory, way == CACHED ? read_streams(memory, bytes, 1, 0)
+                    : way % 2     ? read_streams(memory, bytes, 4, 1536)
+                                  : read_streams(memory, bytes, 8, 1536));
 }
 
-void copy_memory(char *memory, long bytes, int way, long repeats) {
-  for (char *to = memory + bytes / 2; repeats--; v_fence()) {
-    if (way == 0) QK_UNROLL_4 for (long at = 0; at < bytes / 2; at += VBYTES) v_store(to + at, v_load(memory + at) + 1);
-    if (way == 1) QK_UNROLL_4 for (long at = 0; at < bytes / 2; at += VBYTES) v_stream(to + at, v_load(memory + at));
-    if (way == 2) memcpy(to, memory, bytes / 2);
-  }
-}
-
-void write_memory(char *memory, long bytes, int way, long repeats) {
-  for (; repeats--; v_fence()) {
-    if (way == 0) QK_UNROLL_4 for (long at = 0; at < bytes; at += VBYTES) v_store(memory + at, v_int((int)repeats));
-    if (way == 1) QK_UNROLL_4 for (long at = 0; at < bytes; at += VBYTES) v_stream(memory + at, v_int(1));
-    if (way == 2) memset(memory, (int)repeats, bytes);
-  }
-}
-
-// Reads `reads` lines for each `writes` that it writes.
-QK_INLINE void mix(char *memory, long bytes, int way, int reads, int writes) {
-  const long blocks = bytes / QK_LINE / (reads + writes);
-  char *to = memory + blocks * reads * QK_LINE + 5 * QK_LINE;
-  for (long block = 0; block < blocks; block++, memory += reads * QK_LINE, to += writes * QK_LINE) {
+// A block reads `reads` lines and writes `writes`.
+QK_INLINE void move_blocks(char *to, const char *from, long first, long end, int way, int reads, int writes) {
+  from += first * reads * QK_LINE, to += first * writes * QK_LINE;
+  QK_UNROLL_4 for (long block = first; block < end; block++, from += reads * QK_LINE, to += writes * QK_LINE) {
     vi32 seen = v_int(1);
-    QK_UNROLL for (int at = 0, end = reads * QK_LINE; at < end; at += VBYTES) {
-      if (way == 2 && at % QK_LINE == 0) __builtin_prefetch(memory + at + 6144);
-      seen += v_load(memory + at);
+    QK_UNROLL for (int at = 0, size = reads * QK_LINE; at < size; at += VBYTES) {
+      if (way == PREFETCHED_AND_STREAMED && at % QK_LINE == 0) __builtin_prefetch(from + at + 6144);
+      seen += v_load(from + at);
     }
-    QK_UNROLL for (int at = 0, end = writes * QK_LINE; at < end; at += VBYTES) way ? v_stream(to + at, seen)
-                                                                                   : v_store(to + at, seen);
+    QK_UNROLL for (int at = 0, size = writes * QK_LINE; at < size; at += VBYTES) way ? v_stream(to + at, seen)
+                                                                                     : v_store(to + at, seen);
   }
 }
 
-#define MIX(reads, writes) \
-  void mix_##reads##_##writes##_memory(char *memory, long bytes, int way, long repeats) { \
-    for (; repeats--; v_fence()) \
-      way == 0 ? mix(memory, bytes, 0, reads, writes) \
-      : way == 1 ? mix(memory, bytes, 1, reads, writes) : mix(memory, bytes, 2, reads, writes); \
+QK_INLINE void mix(char *from, long bytes, int way, int reads, int writes) {
+  const long blocks = bytes / QK_LINE / (reads + writes), turn = 64 / writes;
+  char *to = from + blocks * reads * QK_LINE + 5 * QK_LINE;
+  if (way == BY_LIBC && !reads) return (void)memset(to, 1, bytes);
+  if (way == BY_LIBC && reads == writes) return (void)memcpy(to, from, bytes / 2);
+  if (way == STREAMED) return move_blocks(to, from, 0, blocks, STREAMED, reads, writes);
+  if (way == PREFETCHED_AND_STREAMED) return move_blocks(to, from, 0, blocks, PREFETCHED_AND_STREAMED, reads, writes);
+  const long turns = way == IN_TURNS ? blocks / turn / 3 : 0;  // the last third is streamed
+  for (long i = 0; i < turns; i++) {
+    move_blocks(to, from, 2 * i * turn, 2 * (i + 1) * turn, CACHED, reads, writes);
+    move_blocks(to, from, (2 * turns + i) * turn, (2 * turns + i + 1) * turn, STREAMED, reads, writes);
   }
-MIX(4, 1)
-MIX(2, 1)
-MIX(1, 4)
+  move_blocks(to, from, 3 * turns * turn, blocks, CACHED, reads, writes);
+}
+
+#define MIX(name, reads, writes) \
+  void name##_memory(char *memory, long bytes, int way, long repeats) { \
+    for (; repeats--; v_fence()) mix(memory, bytes, way, reads, writes); \
+  }
+MIX(mix_4_1, 4, 1)
+MIX(mix_2_1, 2, 1)
+MIX(copy, 1, 1)
+MIX(mix_1_4, 1, 4)
+MIX(write, 0, 1)
 
 #ifdef __aarch64__
 #define REGISTER "+w"

@@ -14,6 +14,7 @@ from jobs import Binary, Convert, Job, Matmul, QBinary
 
 HERE = Path(__file__).parent
 LEVELS = {"L1": 24 << 10, "L2": 512 << 10, "L3": 8 << 20, "memory": 512 << 20}  # bytes that typically fit
+WAYS = 5  # in limits.c
 MIXES = {"read": (1, 0), "mix_4_1": (4, 1), "mix_2_1": (2, 1), "copy": (1, 1), "mix_1_4": (1, 4), "write": (0, 1)}
 
 
@@ -36,7 +37,8 @@ def _memory() -> np.ndarray:
 def _rate(kind: str, size: int) -> float:
     loop, repeats = getattr(_loops(), f"{kind}_memory"), max(1, (64 << 20) // size)
     calls = [
-        functools.partial(loop, _memory().ctypes, ctypes.c_long(size), way, ctypes.c_long(repeats)) for way in range(3)
+        functools.partial(loop, _memory().ctypes, ctypes.c_long(size), way, ctypes.c_long(repeats))
+        for way in range(WAYS)
     ]
     return size * repeats / min(np.median(timeit.repeat(call, number=1, repeat=5)) for call in calls)
 
@@ -69,7 +71,9 @@ def seconds_to_move(read: int, written: int) -> float:
 
 
 def least_seconds(job: Job) -> float:
-    """The longer of the times to move the bytes and to multiply."""
+    """The longer of the times to move the bytes and to multiply, measured afresh, since shared machines drift."""
+    _rate.cache_clear()
+    peak.cache_clear()
     if isinstance(job, Matmul):
         rows, parameters = job.x.size // len(job.codes), 0 if job.scale is None else job.scale.size
         weights = job.codes.size * job.bits // 8 + parameters * (2 + (job.zero_point is not None))
