@@ -45,7 +45,7 @@ cdef Panels pack_plain_array(Call call, w, qk_matmul *m):
 cdef int set_column_sums(qk_matmul *m, Panels w) except -1:
     if not w.column_sums:  # threads that race here append equal arrays, and all use the first
         sums = np.zeros((*w.batch_shape, qk_round_up(m.weights.n, QK_PANEL)), np.int32)
-        composite(matmul)(np.ones(m.weights.k, np.int8), w.without_scales(), out=sums[..., :m.weights.n])
+        composite(matmul)(np.ones(m.weights.k, np.int8), w.for_exact_sums(), out=sums[..., :m.weights.n])
         w.column_sums.append(sums)
     cdef cnp.ndarray first = w.column_sums[0]
     m.weights.column_sums = qk_weight_part(first.data, 4 * QK_PANEL, 0, 4 * first.shape[first.ndim - 1])

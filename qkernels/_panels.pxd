@@ -12,4 +12,4 @@ cdef class Panels:
     cdef object order  # of k, or None
     cdef bint has_single_sum
 
-    cdef Panels without_scales(self)
+    cdef Panels for_exact_sums(self)

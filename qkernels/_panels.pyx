@@ -44,7 +44,8 @@ cdef class Panels:
         self.column_scales, self.order, self.column_sums = column_scales, order, []
         self.has_single_sum = offset is None and not w.scale.group_stride
 
-    cdef Panels without_scales(self):
+    cdef Panels for_exact_sums(self):
+        """The same codes, whose exact product is neither scaled nor reordered."""
         cdef qk_weights *w = &self.weights
         return Panels((*self.batch_shape, w.k, w.n), w.bits, w.group_size, *self.parts, w.zero_bias, w.near_zeros, None,
                       None)

@@ -1,42 +1,21 @@
-#include "plan.h"
+// Chooses the runs and the tiles.
+#include "planning.h"
 
 enum {
   SHORTEST_RUN = 256,        // elements; shorter runs mostly join the next loop
   LONGEST_PATTERN = 4096,    // elements; up to this, a repeating operand is worth unrolling once
-  WHOLE_BLOCKS = 256,        // elements; a multiple of every kernel's block
   STAGING_BYTES = 16 << 10,  // all buffers together, so that they stay in the first-level cache
   MOST_STAGING_BYTES = 256 << 10,
-  TRANSPOSED_BYTES = 256,        // of each row of a transposed operand, per tile
-  TRANSPOSED_COLS = 640,         // per tile, at most
-  STAGGERED_COLS = 192,          // in place of a power of two
-  UNSTAGED_TILE = 4 << 10,       // elements
-  SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
-  CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
-  CROWDING_BYTES = 14 << 20,     // and from here on some of it, where others share that cache
-  NEAR_BYTES = 432 << 10,        // stay in a second-level cache, however their pages fall
-  PREFETCH_AHEAD = 6 << 10,      // bytes
-  TURN_BYTES = 4 << 10,          // of the result, where cached and streamed rows take turns
-  LEAST_IN_TURNS = 1 << 20,      // bytes of the result in one call of the kernel, for the two to lie far apart
+  TRANSPOSED_BYTES = 256,   // of each row of a transposed operand, per tile
+  TRANSPOSED_COLS = 640,    // per tile, at most
+  STAGGERED_COLS = 192,     // in place of a power of two
+  UNSTAGED_TILE = 4 << 10,  // elements
+  TURN_BYTES = 4 << 10,     // of the result, where cached and streamed rows take turns
 };
 
 static const float STAGING_NANOSECONDS = 0.012f;  // per byte
 // For a fused loop to start a row, and to pack a lone vector.
 static const float ROW_NANOSECONDS = 0.75f, PACKING_NANOSECONDS = 1.5f;
-
-static ptrdiff_t stride(const qk_plan *plan, int dim, int operand) { return qk_nest_strides(plan->nest, dim)[operand]; }
-static int size(const qk_plan *plan, int operand) { return qk_size(plan->job->operands[operand].type); }
-
-static qk_access access_over(const qk_plan *plan, int flat, int operand) {
-  bool dense = true, constant = true;
-  ptrdiff_t bytes = size(plan, operand);
-  for (int dim = 0; dim <= flat; bytes *= plan->nest->extent[dim++]) {
-    dense &= stride(plan, dim, operand) == bytes || plan->nest->extent[dim] == 1;
-    constant &= stride(plan, dim, operand) == 0;
-  }
-  if (plan->job->operands[operand].swapped) return QK_STAGED;
-  if (constant && (operand || plan->job->reduces)) return QK_SPLAT;
-  return dense || (operand && plan->job->reduces) ? QK_DENSE : QK_STAGED;
-}
 
 // Whether the second loop only repeats the operands that are not dense across it.
 static bool only_repeats(const qk_plan *plan) {
@@ -47,19 +26,6 @@ static bool only_repeats(const qk_plan *plan) {
     bytes += size(plan, i) * plan->nest->extent[0];
   }
   return bytes <= LONGEST_PATTERN * 4;
-}
-
-// Capped, so that a sum cannot overflow.
-static ptrdiff_t bytes_of(const qk_plan *plan, int operand) {
-  ptrdiff_t bytes = size(plan, operand);
-  for (int dim = 0; dim < plan->nest->ndim; dim++) bytes *= stride(plan, dim, operand) ? plan->nest->extent[dim] : 1;
-  return QK_MIN(bytes, (ptrdiff_t)1 << 40);
-}
-
-static ptrdiff_t bytes_moved(const qk_plan *plan) {
-  ptrdiff_t total = 0;
-  for (int i = 0; i < plan->nest->count; i++) total += bytes_of(plan, i);
-  return total;
 }
 
 static bool has_short_rows(const qk_plan *plan) {
@@ -74,10 +40,10 @@ static bool has_short_rows(const qk_plan *plan) {
 }
 
 // Whether the kernel takes these rows in less time than staging them into longer runs would.
-static bool takes_rows_as_they_are(const qk_plan *plan, ptrdiff_t moved) {
+static bool takes_rows_as_they_are(const qk_plan *plan) {
   const qk_job *job = plan->job;
   const ptrdiff_t cols = plan->nest->extent[0], lanes = job->fused_lanes;
-  if (cols >= SHORTEST_RUN || plan->nest->extent[1] < 8 || moved > CROWDING_BYTES) return false;
+  if (cols >= SHORTEST_RUN || plan->nest->extent[1] < 8 || qk_crowds_cache(plan)) return false;
   int staged_bytes = 0;
   for (int i = 0; i < plan->nest->count; i++) {
     if (access_over(plan, 0, i) == QK_STAGED) return false;
@@ -90,14 +56,14 @@ static bool takes_rows_as_they_are(const qk_plan *plan, ptrdiff_t moved) {
          ROW_NANOSECONDS + PACKING_NANOSECONDS * (float)(job->packs * lone_vectors) + job->nanoseconds * (float)overlap;
 }
 
-static void choose_run(qk_plan *plan, ptrdiff_t moved) {
+static void choose_run(qk_plan *plan) {
   const qk_nest *nest = plan->nest;
   plan->flat = 0;
   plan->period = 1;
   // Accumulators cannot be staged, so reductions deal with short rows themselves.
   plan->kernel = has_short_rows(plan) ? plan->job->short_rows : plan->job->kernel;
-  const bool flattens = plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1) &&
-                        !takes_rows_as_they_are(plan, moved);
+  const bool flattens =
+      plan->kernel == plan->job->kernel && (!plan->job->reduces || nest->count == 1) && !takes_rows_as_they_are(plan);
   while (flattens && plan->flat + 1 < nest->ndim && plan->period * nest->extent[plan->flat] < SHORTEST_RUN)
     plan->period *= nest->extent[plan->flat++];
   if (flattens && !plan->flat && nest->extent[0] <= LONGEST_PATTERN && nest->extent[1] >= 64 && only_repeats(plan))
@@ -111,14 +77,6 @@ static int transposed_loop(const qk_plan *plan, int operand) {
   for (int dim = 1; dim < plan->nest->ndim; dim++)
     if (qk_abs(stride(plan, dim, operand)) == size(plan, operand)) return dim;
   return 0;
-}
-
-// It has the most accesses that could straddle cache lines.
-static int widest_array(const qk_plan *plan) {
-  int widest = 0;
-  for (int i = 1; i < plan->nest->count; i++)
-    if (plan->access[i] == QK_DENSE && size(plan, i) > size(plan, widest)) widest = i;
-  return widest;
 }
 
 static bool is_in_place(const qk_nest *nest) {
@@ -160,47 +118,6 @@ static ptrdiff_t pattern_length(const qk_plan *plan, ptrdiff_t budget) {
     return length;
   }
   return 0;
-}
-
-static bool has_long_runs(const qk_plan *plan) { return plan->span * size(plan, 0) >= SHORTEST_STREAMED; }
-
-// Short runs can be streamed if they adjoin, and no end needs an ordinary store.
-static bool has_whole_runs(const qk_plan *plan) {
-  const bool whole_blocks = plan->span % WHOLE_BLOCKS == 0 || plan->kernel == plan->job->short_rows;
-  return whole_blocks && !plan->staged_count && access_over(plan, plan->flat + 1, 0) == QK_DENSE &&
-         qk_can_stream(plan->nest->base[0]);
-}
-
-// Stores around the caches take a way of their own, with about a third of the speed that a thread has to the last-level
-// cache. The share of the result that keeps both ways busy is the fastest, if the rest fits.
-static int choose_streaming(const qk_plan *plan, ptrdiff_t moved) {
-  if (moved <= CROWDING_BYTES || !(has_long_runs(plan) || has_whole_runs(plan))) return 0;
-  const ptrdiff_t result = bytes_of(plan, 0);
-  int every = (int)QK_MIN(16, (7 * result * plan->threads + moved) / (2 * moved));
-  while (every > 1 && moved - result / every > CACHE_BYTES) every--;
-  if (every <= 1) return 1;
-  const ptrdiff_t rows = has_long_runs(plan) ? 1 : plan->nest->extent[plan->flat + 1];
-  const bool can_take_turns = plan->job->fused_lanes && plan->kernel == plan->job->kernel &&
-                              (!plan->staged_count || plan->only_patterns) &&
-                              rows * plan->span * size(plan, 0) >= LEAST_IN_TURNS;
-  return can_take_turns ? every : moved > CACHE_BYTES;
-}
-
-static void choose_caching(qk_plan *plan, ptrdiff_t moved) {
-  const qk_job *job = plan->job;
-  const bool dense_result =
-      !job->reduces && plan->access[0] == QK_DENSE && (uintptr_t)plan->nest->base[0] % size(plan, 0) == 0;
-  // So large a result comes from the OS, which leaves its pages in the cache when it clears them.
-  const bool cached_result = plan->in_place || (job->new_result && bytes_of(plan, 0) > CACHE_BYTES);
-  plan->streamed_every = dense_result && !cached_result ? choose_streaming(plan, moved) : 0;
-  // Prefetching only gets in the way within the caches, and in a job that mostly waits for the lines of its result.
-  plan->far = plan->streamed_every
-                  ? plan->streamed_every == 1
-                  : moved > CACHE_BYTES && (cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
-  const bool aligns_itself = job->fused_lanes && !plan->in_place && !plan->staged_count;
-  plan->aligns = plan->streamed_every ? has_long_runs(plan) : dense_result && plan->span >= 8192 && !aligns_itself;
-  plan->aligned = plan->streamed_every ? 0 : widest_array(plan);
-  plan->aligned_shift = __builtin_ctz(size(plan, plan->aligned));
 }
 
 static bool takes_planes(const qk_plan *plan) {
@@ -283,13 +200,6 @@ static int choose_leader(const qk_plan *plan) {
   return 0;
 }
 
-// A lone thread cuts up a job that is a few times its second-level cache, so that it can start at either end.
-static ptrdiff_t count_tasks(const qk_plan *plan, ptrdiff_t moved) {
-  if (plan->threads == 1 && !plan->job->reduces && moved > 7 * NEAR_BYTES / 4 && moved < 16 * NEAR_BYTES)
-    return qk_ceil_div(moved, NEAR_BYTES);
-  return qk_tasks_for(plan->threads, plan->nanoseconds);
-}
-
 void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {
   plan->job = job;
   plan->nest = nest;
@@ -300,8 +210,8 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->elements = plan->planes = 1;
   for (int dim = 0; dim < nest->ndim; dim++) plan->elements *= nest->extent[dim];
   plan->in_place = is_in_place(nest);
-  const ptrdiff_t moved = bytes_moved(plan);
-  choose_run(plan, moved);
+  plan->moved = qk_bytes_moved(plan);
+  choose_run(plan);
 
   int patterns = 0;
   float nanoseconds = job->nanoseconds;
@@ -318,43 +228,9 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->only_patterns = patterns && patterns == plan->staged_count;
   plan->nanoseconds = (double)plan->elements * nanoseconds;
   plan->threads = qk_threads_for(runtime, plan->nanoseconds);
-  choose_caching(plan, moved);
+  qk_choose_caching(plan);
   cut_into_tiles(plan, nest);
-  plan->tasks = QK_MIN(plan->tiles, count_tasks(plan, moved));
-}
-
-// No hardware prefetcher follows short rows that lie apart, as those of a transposing tile or of a matmul's strip do.
-static bool prefetches_rows(const qk_plan *plan) {
-  if (plan->elements < 1 << 17 || plan->job->reduces) return false;
-  if (plan->transposes) return plan->tile_cols < plan->span && plan->tile_rows > 1;
-  const ptrdiff_t row_bytes = plan->span * size(plan, 0);
-  return !plan->staged_count && row_bytes <= 4096 && qk_abs(stride(plan, plan->flat + 1, 0)) >= 2 * row_bytes;
-}
-
-static int32_t prefetch_distance(const qk_plan *plan, int operand) {
-  const ptrdiff_t row_stride = stride(plan, plan->flat + 1, operand);
-  if (plan->access[operand] == QK_STAGED || (!operand && plan->streamed_every)) return 0;
-  if (prefetches_rows(plan)) return plan->access[operand] == QK_DENSE ? (int32_t)(4 * row_stride) : 0;
-  const bool is_input = operand || plan->job->reduces;
-  return plan->far && is_input && (stride(plan, plan->flat, operand) || row_stride) ? PREFETCH_AHEAD : 0;
-}
-
-void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
-  const bool staged = plan->access[operand] == QK_STAGED;
-  const ptrdiff_t row_stride = stride(plan, plan->flat + 1, operand);
-  *stream = (qk_stream){
-      .step = staged                              ? size(plan, operand)
-              : plan->access[operand] == QK_SPLAT ? 0
-                                                  : stride(plan, 0, operand),
-      .row_stride = row_stride,
-      .plane_stride = plan->planes > 1 ? stride(plan, plan->flat + 2, operand) : 0,
-      .splat = plan->access[operand] == QK_SPLAT,
-      .ahead = prefetch_distance(plan, operand),
-      .far = plan->far || prefetches_rows(plan),
-      .in_place = plan->in_place,
-      .streamed_every = (uint8_t)plan->streamed_every,
-      .more_planes = (int32_t)plan->planes - 1,
-  };
+  plan->tasks = QK_MIN(plan->tiles, qk_count_tasks(plan));
 }
 
 // If the operand's elements fill a range of memory, any part of that range may be read.

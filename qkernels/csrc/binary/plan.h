@@ -17,6 +17,7 @@ typedef struct {
   ptrdiff_t period;  // elements in the loops below `flat`
   ptrdiff_t elements, span, tile_cols, tile_rows, col_tiles, row_tiles, tiles, tasks;
   ptrdiff_t periods_per_tile;  // the most steps of loop `flat` that a tile touches
+  ptrdiff_t moved;             // bytes, of all operands
   double nanoseconds;
   ptrdiff_t planes;  // that the kernel takes at once: 1, or all of loop `flat + 2`
   int threads;

@@ -100,10 +100,10 @@ QK_INLINE void lower(kind kind, const qk_lowering *how, const qk_chunk *chunk, c
   const bool floats = kind == FLOATS || kind == BF16;
   const bool as_it_is = how->type == QK_F32 && !floats && chunk->length % QK_OCTET == 0;
   if (!as_it_is) widen(how, chunk->length, from, values, floats);
-  if (!floats && qk_is_float(how->type)) {
+  if (kind == BYTES || (kind == WORDS && qk_is_float(how->type))) {
     quantize_segments(chunk, as_it_is ? (const int32_t *)from : (int32_t *)widened, (int32_t *)(values = rounded),
                       record, kind == BYTES ? INT8_MAX : INT16_MAX);
-  } else if (!floats) {
+  } else if (kind == WORDS) {
     for (int s = 0; s < chunk->count; s++) record->segment[s].scale = 1;
   }
   if (kind == BYTES || how->needs_sums) sum_segments(how, chunk, (int32_t *)values, record, floats);

@@ -23,7 +23,7 @@ enum { CODE_OFFSET = 0 };
    ((rows) <= 2 || (panels) == 1 || HAS_HALF_WIDTH(kind, source, rows) || \
     !FITS(kind, source, rows, 2 * (panels) * PANEL_VECTORS)))
 
-// Only `dequantize` makes every row count use expanded weights.
+// Floats have expanded tiles for every row count, since odd groups and far zero points always expand.
 #define HAS_SOURCE(kind, source, rows) \
   ((source) == QK_FROM_EXPANDED ? (kind) == FLOATS || ((kind) != BYTES && (rows) == BEST_ROWS) \
                                 : (source) == QK_FROM_NIBBLES || (kind) != BYTES || BYTES_TAKE_BYTES)
