@@ -39,7 +39,7 @@ class Row(NamedTuple):
         return self.theirs / self.ours
 
 
-def medians(calls: list[Callable[[], Any]], rounds: int = 7, pause: float = 0) -> list[float]:
+def medians(calls: list[Callable[[], Any]], rounds: int, pause: float = 0) -> list[float]:
     """Seconds per call. The calls take turns, so that a drifting clock affects all alike."""
     first = [min(timeit.repeat(call, number=1, repeat=2)) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
@@ -55,13 +55,15 @@ def medians(calls: list[Callable[[], Any]], rounds: int = 7, pause: float = 0) -
     return [median(seen) for seen in samples]
 
 
-def compare(case: str, job: Job, contenders: dict[str, Any], threads: int) -> Row:
+def compare(case: str, job: Job, contenders: dict[str, Any], threads: int, rounds: int) -> Row:
     want = job.expected()
     # A way owns the buffers that its call writes to.
     ways = [(name, way) for name, module in contenders.items() for way in correct_runners(module, job, want, threads)]
     # Idle pools spin for a while, on the cores that the next contender needs.
     times = list(
-        zip(medians([way.run for _, way in ways], pause=0.25 * (threads > 1)), (name for name, _ in ways), strict=True)
+        zip(
+            medians([way.run for _, way in ways], rounds, 0.25 * (threads > 1)), (name for name, _ in ways), strict=True
+        )
     )
     theirs, peer = min(entry for entry in times if entry[1] != "qkernels")
     return Row(
@@ -128,6 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", help="only compare the cases that match this regular expression")
     parser.add_argument("--threads", type=int, default=1)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", help="only these, such as numpy onednn torch")
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="write measurements.md and performance.png there")
     parser.add_argument("--draw", type=int, metavar="SEED", help="other shapes and types, in place of the fixed cases")
@@ -138,7 +141,7 @@ def main() -> None:
     contenders = {name: module for name, module in installed().items() if name in ["qkernels", *(args.peers or [name])]}
     cases = CASES if args.draw is None else draw_cases(args.draw)
     chosen = [case for case in cases if re.search(args.pattern or "", case)]
-    rows = [compare(case, cases[case](), contenders, args.threads) for case in chosen]
+    rows = [compare(case, cases[case](), contenders, args.threads, args.rounds) for case in chosen]
     versions = sorted({f"{package.name} {package.version}" for package in distributions() if package.name in PACKAGES})
     setting = f"back end {qk.get_backend()}, {args.threads} thread{'s' * (args.threads > 1)}"
     sections = [
