@@ -99,12 +99,13 @@ def test_the_pool_starts_late_and_then_sleeps():
 
 
 @linux
+@pytest.mark.skipif("QEMU_CPU" in os.environ, reason="the child can hang on a lock of the emulator's own")
 def test_fork_at_any_moment():
     run(f"""
         def churn():
             while True:
                 work()
-        # Emulators and sanitizers have locks of their own, which a busy or starting thread may hold at the fork.
+        # Sanitizers have locks of their own, which a busy or starting thread may hold at the fork.
         (work(), time.sleep(1)) if {not NATIVE} else threading.Thread(target=churn, daemon=True).start()
         for _ in range({int(30 * min(EFFORT, 1))}):
             child = os.fork()
