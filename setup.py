@@ -101,6 +101,8 @@ class BuildExtensions(build_ext):
         if highest := os.environ.get("QKERNELS_HIGHEST_ISA"):  # for a quicker build
             if highest not in wanted:
                 raise CompileError(f"QKERNELS_HIGHEST_ISA is {highest!r}; it must be one of {wanted}")
+            if os.environ.get("QKERNELS_RELEASE") == "1":
+                raise CompileError("a release needs every back end, but QKERNELS_HIGHEST_ISA is set")
             del wanted[wanted.index(highest) + 1 :]
         built = [
             name
