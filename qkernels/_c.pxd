@@ -142,7 +142,7 @@ cdef extern from "qkernels/matmul.h" nogil:
         qk_weight_part codes, scale, zero_point, offset, column_sums
         ptrdiff_t k, n, group_size
         int bits, zero_bias
-        bint half_scales, near_zeros
+        bint half_scales, near_zeros, in_memory
     ctypedef struct qk_matmul:
         qk_weights weights
         qk_array x, weight_batch, x_zero_point, long_bias

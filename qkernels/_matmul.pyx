@@ -206,7 +206,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
         raise TypeError(f"x has dtype {activations.dtype}; it must be a float type, int8 or uint8")
     cdef Panels panels = (w._panels if isinstance(w, PackedWeights) else w if type(w) is Panels
                           else pack_plain_array(call, w, &m))
-    m.weights, m.exact = panels.weights, panels.has_single_sum and not qk_is_float(element)
+    m.weights, m.exact = panels.read(), panels.has_single_sum and not qk_is_float(element)
     set_shape(call, &m, panels, activations)
     if call.tracing:
         codes = w._code_type if isinstance(w, PackedWeights) else to_codes(w, "w").dtype.name

@@ -1,10 +1,12 @@
 cimport numpy as cnp
+from libc.stdint cimport uint64_t
 
 from qkernels._c cimport qk_weights
 
 
 cdef class Panels:
     cdef qk_weights weights
+    cdef uint64_t bytes, last_read
     cdef list column_sums  # empty until a call needs them
     cdef tuple batch_shape
     cdef tuple parts  # keeps the memory that `weights` points into
@@ -12,4 +14,5 @@ cdef class Panels:
     cdef object order  # of k, or None
     cdef bint has_single_sum
 
+    cdef qk_weights read(self) noexcept
     cdef Panels for_exact_sums(self)

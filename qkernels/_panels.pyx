@@ -1,7 +1,7 @@
 """The C view of packed weights. It checks every size, so that no kernel can be led out of bounds."""
 
 cimport cython
-from libc.stdint cimport uint8_t
+from libc.stdint cimport uint8_t, uint64_t
 
 from qkernels._c cimport QK_OCTET, QK_PANEL, qk_ceil_div, qk_weight_part
 
@@ -10,6 +10,11 @@ import math
 cnp.import_array()
 
 PANEL, OCTET = QK_PANEL, QK_OCTET
+
+cdef enum:
+    CACHED_BYTES = 20 << 20  # of weights, in a last-level cache
+
+cdef uint64_t bytes_read = 0  # by all products; it only steers prefetching, so threads may race for it
 
 
 cdef qk_weight_part locate(const uint8_t[:, :, :, ::1] part, tuple full, Py_ssize_t line_bytes) except *:
@@ -43,6 +48,15 @@ cdef class Panels:
         self.parts = (codes, scale, zero_point, offset)
         self.column_scales, self.order, self.column_sums = column_scales, order, []
         self.has_single_sum = offset is None and not w.scale.group_stride
+        self.bytes, self.last_read = codes.nbytes + scale.nbytes, bytes_read
+
+    cdef qk_weights read(self) noexcept:
+        """For one product. A model's layers push each other out of the caches, however small each one is."""
+        global bytes_read
+        cdef qk_weights weights = self.weights
+        bytes_read += self.bytes
+        weights.in_memory, self.last_read = bytes_read - self.last_read > CACHED_BYTES, bytes_read
+        return weights
 
     cdef Panels for_exact_sums(self):
         """The same codes, whose exact product is neither scaled nor reordered."""

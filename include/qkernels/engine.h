@@ -26,6 +26,7 @@ typedef struct {
   int zero_bias;     // is added to each stored zero point
   bool half_scales;  // float16, not float32
   bool near_zeros;   // all zero points lie among the codes
+  bool in_memory;    // the codes have probably left the caches
 } qk_weights;
 
 typedef struct {

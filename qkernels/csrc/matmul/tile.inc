@@ -303,19 +303,23 @@ typedef struct {
   const char *turn;       // from here on, prefetching moves to the start of the next panels
 } position;
 
+QK_INLINE void prefetch_octet(form f, const char *octet, ptrdiff_t panel_stride, bool second_level) {
+  EACH_VECTOR QK_UNROLL for (int line = 0, bytes = v % PANEL_VECTORS ? 0 : octet_bytes(f); line < bytes; line += QK_LINE)
+      second_level ? __builtin_prefetch(VECTOR_AT(v) + line, 0, 2) : __builtin_prefetch(VECTOR_AT(v) + line);
+}
+
 // The first tile of rows brings the codes near. Those after it fetch the next tile's activations instead.
-QK_INLINE void prefetch(form f, position *at, ptrdiff_t panel_stride) {
+QK_INLINE void prefetch(form f, position *at, ptrdiff_t panel_stride, bool from_memory) {
   if (f.rows == BEST_ROWS && (f.source == QK_FROM_EXPANDED || __builtin_expect(!at->turn, 1))) {
     EACH_LANE if (lane % 2) __builtin_prefetch(at->next_rows += 8 * BEST_ROWS, 0, 2);
     return;
   }
-  const char *octet =
+  if (f.source == QK_FROM_EXPANDED) return;
+  const char *ahead =
       at->octet + prefetch_ahead(f) + (at->octet < at->turn ? 0 : (f.vectors / PANEL_VECTORS - 1) * panel_stride);
-  EACH_VECTOR {
-    if (f.source == QK_FROM_EXPANDED || v % PANEL_VECTORS) continue;
-    __builtin_prefetch(VECTOR_AT(v));
-    if (f.source == QK_FROM_BYTES) __builtin_prefetch(VECTOR_AT(v) + QK_LINE);
-  }
+  // The second-level cache can wait for more lines at once than the first, but the extra step costs cached codes 10%.
+  if (from_memory) prefetch_octet(f, ahead, panel_stride, true), ahead = at->octet + 512;
+  prefetch_octet(f, ahead, panel_stride, false);
 }
 
 QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, sums sum, ptrdiff_t panel, int s,
@@ -332,7 +336,7 @@ QK_INLINE void sum_segment(form f, const qk_tile *t, const qk_record *records, s
   if (corrects_first) add_corrections(f, t, records, sum, panel, s);
   const int32_t *end = at->x + segment.octets * 2 * PARTS(f.kind);
   do {
-    prefetch(f, at, panel_stride);
+    prefetch(f, at, panel_stride, t->weights->in_memory);
     sum_octet(f, sum, at->octet, panel_stride, at->x, u);
     at->octet += octet_bytes(f);
     at->x += 2 * PARTS(f.kind);
