@@ -8,8 +8,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Outside matmul, the other tiers have no kernel that these lack.
-ELEMENTWISE_BACKENDS = [name for name in qk.backends() if "_" not in name or name == "avx512_bf16"]
+# Outside matmul, the tiers between have no kernel that these lack.
+ELEMENTWISE_BACKENDS = [name for name in qk.backends() if "_" not in name]
+ELEMENTWISE_BACKENDS += [name for name in qk.backends() if name.startswith("avx512_")][:1]
 
 
 @pytest.fixture(autouse=True)

@@ -264,14 +264,32 @@ def test_saturation_is_dropped_only_where_it_cannot_happen(backend):
                 assert_same(got, ref.store(ref.chain(ref.lanes(x), steps), np.int32))
 
 
-@pytest.mark.parametrize("types", [(i8, i8, i8), (u8, u8, u8), (u8, i8, i8)])
+def assert_every_pair(rng, op, types, scales):
+    codes = np.arange(256, dtype=u8)
+    lhs, rhs = np.repeat(codes, 256).view(types[0]), np.tile(codes, 256).view(types[1])
+    zeros = [int(rng.choice(codes if rng.random() < 0.7 else codes[[0, 127, 128, 255]]).view(t)) for t in types]
+    zeros = [0, 0, 0] if rng.random() < 0.4 else zeros
+    keywords = dict(zip(("lhs_zero_point", "rhs_zero_point", "res_zero_point"), zeros, strict=True))
+    got = getattr(qk, f"ele_q{op}")(lhs, rhs, *scales, 1.0, **keywords, out_dtype=types[2])
+    assert_same(got, ref.ele_q(op, lhs, rhs, [*scales, 1.0], zeros, types[2]), (scales, zeros))
+
+
+CODE_TYPES = [(i8, i8, i8), (u8, u8, u8), (u8, i8, i8), (i8, u8, u8)]
+
+
+@pytest.mark.parametrize("types", CODE_TYPES)
 def test_products_are_rounded_twice_whatever_the_multiplier(backend, types):
     """About one multiplier in ten has a product that a fused multiply-add would round the other way."""
-    rng, codes = np.random.default_rng(0), np.arange(256, dtype=u8)
-    lhs, rhs = np.repeat(codes, 256).view(types[0]), np.tile(codes, 256).view(types[1])
-    drawn = rng.choice([-1, 1], int(60 * EFFORT)) * 10 ** rng.uniform(-3.5, 0, int(60 * EFFORT))
-    for scale in [0.01, 0.1, 2.0**-7, 0.0, 1e-40, 0.4899, 0.51, *drawn.tolist()]:
-        zeros = [0, 0, 0] if len(set(types)) == 1 and rng.random() < 0.6 else rng.integers(0, 128, 3).tolist()
-        keywords = dict(zip(("lhs_zero_point", "rhs_zero_point", "res_zero_point"), zeros, strict=True))
-        got = qk.ele_qmul(lhs, rhs, scale, 1.0, 1.0, **keywords, out_dtype=types[2])
-        assert_same(got, ref.ele_q("mul", lhs, rhs, [scale, 1.0, 1.0], zeros, types[2]), scale)
+    rng = np.random.default_rng(0)
+    drawn = rng.choice([-1, 1], int(60 * EFFORT)) * 10 ** rng.uniform(-6, 0, int(60 * EFFORT))
+    for scale in [0.01, 0.1, 2.0**-7, 0.0, 1e-40, 0.4899, -0.4899, 0.51, *drawn.tolist()]:
+        assert_every_pair(rng, "mul", types, [scale, 1.0])
+
+
+@pytest.mark.parametrize("types", CODE_TYPES)
+def test_sums_are_rounded_in_float32_whatever_the_multipliers(backend, types):
+    """Large terms that cancel are where float32 is furthest from the true sum."""
+    rng = np.random.default_rng(0)
+    drawn = rng.choice([-1, 1], (int(40 * EFFORT), 2)) * 10 ** rng.uniform(-1.5, 1, (int(40 * EFFORT), 2))
+    for scales in [(0.5, 0.25), (1, 1), (0.123, 0.457), (0, 0.7071), (1e-40, 1e-9), (7.5013, -7.5207), *drawn.tolist()]:
+        assert_every_pair(rng, "add", types, scales)

@@ -304,8 +304,10 @@ typedef struct {
 } position;
 
 QK_INLINE void prefetch_octet(form f, const char *octet, ptrdiff_t panel_stride, bool second_level) {
-  EACH_VECTOR QK_UNROLL for (int line = 0, bytes = v % PANEL_VECTORS ? 0 : octet_bytes(f); line < bytes; line += QK_LINE)
-      second_level ? __builtin_prefetch(VECTOR_AT(v) + line, 0, 2) : __builtin_prefetch(VECTOR_AT(v) + line);
+  EACH_VECTOR QK_UNROLL for (int line = 0, bytes = v % PANEL_VECTORS ? 0 : octet_bytes(f); line < bytes;
+                             line += QK_LINE) second_level
+      ? __builtin_prefetch(VECTOR_AT(v) + line, 0, 2)
+      : __builtin_prefetch(VECTOR_AT(v) + line);
 }
 
 // The first tile of rows brings the codes near. Those after it fetch the next tile's activations instead.

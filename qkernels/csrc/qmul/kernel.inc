@@ -4,43 +4,47 @@
 //   multiply_centred(a, b, a_side, b_side, to)  the products of those differences, likewise
 //   load_like_centred(floats, to)    with REORDERS: VBYTES floats, in that order
 //   pack_result(four, side)          adds the zero point, saturates and restores the order
-//   pack_low_halves(four, side)      with ROUNDS_BY_FMA: the same for 16-bit values that include the zero point
-// The `plain` flag of these promises int8 without a zero point.
+// The `plain` flag of these promises int8 without a zero point. With HAS_SHORTCUTS it has included `shortcuts.inc`.
 #include "qkernels/qmul.h"
 
 enum { MOST_SPREAD = 2048 };  // multipliers that are put in order at once
 
+#ifndef HAS_SHORTCUTS
+typedef char shortcut;
+#define has_shortcut(...) false
+#define find_shortcut(...) NULL
+#define take_shortcut(...) false
+#endif
+
 typedef struct {
-  side result, lhs, rhs;
-  vf32 multiplier[2], rounder;
+  side sides[3];  // indexed as the streams
+  vf32 multiplier[2];
+  shortcut shortcut;
 } constants;
 
 typedef struct {
-  bool adds, plain, all_unsigned, per_element, rounds_once;
+  bool adds, plain, all_unsigned, per_element, has_shortcut;
 } variant;
 
 // `spread` has the multipliers of these elements, those of the right side MOST_SPREAD later.
 QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const float *spread) {
   vf32 a[4], b[4];
-  if (is.adds) {
-    centre(lhs, &c->lhs, a, is.plain);
-    centre(rhs, &c->rhs, b, is.plain);
-  } else {
-    multiply_centred(lhs, rhs, &c->lhs, &c->rhs, a, is.plain);
-  }
   vi32 rounded[4];
-#ifdef ROUNDS_BY_FMA
-  if (is.rounds_once) {
-    QK_UNROLL for (int i = 0; i < 4; i++) rounded[i] = (vi32)v_fma(a[i], c->multiplier[0], c->rounder);
-    return pack_low_halves(rounded, &c->result, is.plain);
+  if (is.has_shortcut &&
+      __builtin_expect(take_shortcut(is.adds, &c->shortcut, lhs, rhs, c->sides, is.plain, rounded), 1))
+    return rounded[0];
+  if (is.adds) {
+    centre(lhs, &c->sides[QK_QMUL_LHS], a, is.plain);
+    centre(rhs, &c->sides[QK_QMUL_RHS], b, is.plain);
+  } else {
+    multiply_centred(lhs, rhs, &c->sides[QK_QMUL_LHS], &c->sides[QK_QMUL_RHS], a, is.plain);
   }
-#endif
   QK_UNROLL for (int i = 0; i < 4; i++) {
     vf32 value = a[i] * (is.per_element ? (vf32)v_load(spread + i * LANES) : c->multiplier[0]);
     if (is.adds) value += b[i] * (is.per_element ? (vf32)v_load(spread + MOST_SPREAD + i * LANES) : c->multiplier[1]);
     rounded[i] = v_round(value);
   }
-  return pack_result(rounded, &c->result, is.plain);
+  return pack_result(rounded, &c->sides[QK_QMUL_RESULT], is.plain);
 }
 
 QK_INLINE char *element(const qk_stream *stream, ptrdiff_t row, ptrdiff_t col) {
@@ -100,12 +104,11 @@ static void spread_multipliers(float *to, const char *from, ptrdiff_t count) {
 }
 
 QK_INLINE void run_rows(variant is, const qk_qmul_program *program, const qk_stream *streams, ptrdiff_t rows,
-                        ptrdiff_t cols, float *spread) {
-#define SIDE(i) prepare_side(!is.all_unsigned && program->is_signed[i], program->zero_point[i])
-  constants c = {.result = SIDE(QK_QMUL_RESULT), .lhs = SIDE(QK_QMUL_LHS), .rhs = SIDE(QK_QMUL_RHS)};
-#undef SIDE
-  const bool flips_result = !is.plain && program->is_signed[QK_QMUL_RESULT];
-  c.rounder = v_float(ROUNDER + (float)(program->zero_point[QK_QMUL_RESULT] + 128 * flips_result));
+                        ptrdiff_t cols, float *spread, const shortcut *found) {
+  constants c;
+  QK_UNROLL for (int i = 0; i < 3; i++) c.sides[i] =
+      prepare_side(!is.all_unsigned && program->is_signed[i], program->zero_point[i]);
+  if (is.has_shortcut) c.shortcut = *found;
   const qk_stream *multipliers = streams + QK_QMUL_MULTIPLIER;
   for (ptrdiff_t first = 0, width = is.per_element ? MOST_SPREAD : cols; first < cols; first += width)
     for (ptrdiff_t row = 0, count = QK_MIN(width, cols - first); row < rows; row++) {
@@ -119,30 +122,6 @@ QK_INLINE void run_rows(variant is, const qk_qmul_program *program, const qk_str
     }
 }
 
-// One fused multiply-add can scale a product, round it and add the zero point. The specified float32 rounding in
-// between matters only to the products nearest a tie. For most multipliers, it or a neighbour gets those right too.
-static bool find_fused_multiplier(const qk_qmul_program *program, const qk_stream *stream, float *found) {
-#ifdef ROUNDS_BY_FMA
-  const vf32 multiplier = (vf32)v_splat(stream->data, 4), reciprocal = 1 / multiplier;
-  const int32_t zero_point = program->zero_point[QK_QMUL_RESULT];
-  if (stream->row_stride || !(v_abs(multiplier)[0] < 0.49f)) return false;  // the result must fit 16 bits
-  for (int attempt = 0; attempt < 3; attempt++) {
-    const vf32 candidate = (vf32)((vi32)multiplier + (attempt < 2 ? attempt : -1));
-    vi32 agree = v_int(-1);
-    vf32 tie;
-    for (int i = 0; i < LANES; i++) tie[i] = (float)i - 255.5f;
-    for (int i = 0; i < 512; i += LANES, tie += (float)LANES) {
-      const vf32 product = v_to_float(v_round(tie * reciprocal));
-      const vi32 once = (vi32)v_fma(product, candidate, v_float(ROUNDER + (float)zero_point)) - ROUNDER_BITS;
-      agree &= (once == v_round(product * multiplier) + zero_point) | (v_abs(product) > 255 * 255);
-    }
-    *found = candidate[0];
-    if (v_all_differ(agree, 0)) return true;
-  }
-#endif
-  return false;
-}
-
 QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   bool plain = true, all_unsigned = true;
   for (int i = 0; i < 3; i++) {
@@ -150,15 +129,17 @@ QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams
     all_unsigned &= !program->is_signed[i];
   }
   _Alignas(QK_LINE) float spread[2 * MOST_SPREAD];
-#define RUN(...) run_rows((variant){adds, __VA_ARGS__}, program, streams, rows, cols, spread)
+  const shortcut *found = NULL;
+#define RUN(...) run_rows((variant){adds, __VA_ARGS__}, program, streams, rows, cols, spread, found)
 #define BY_TYPES(...) \
   plain ? RUN(true, false, __VA_ARGS__) : all_unsigned ? RUN(false, true, __VA_ARGS__) : RUN(false, false, __VA_ARGS__)
   if (!streams[QK_QMUL_MULTIPLIER].splat)
     BY_TYPES(.per_element = true);
-  else if (!adds && rows * cols >= 8192 && find_fused_multiplier(program, &streams[QK_QMUL_MULTIPLIER], spread))
-    streams[QK_QMUL_MULTIPLIER].data = (char *)spread, BY_TYPES(.rounds_once = true);
+  else if (has_shortcut(adds) && rows * cols >= 8192 &&
+           (found = find_shortcut(adds, program, &streams[QK_QMUL_MULTIPLIER], plain)))
+    BY_TYPES(.has_shortcut = true);
   else
-    BY_TYPES(.rounds_once = false);
+    BY_TYPES(.has_shortcut = false);
 #undef BY_TYPES
 #undef RUN
 }

@@ -1,8 +1,43 @@
 // The parts of the qmul kernel that AVX2 and AVX-512 share. Bytes are split in place, with masks and shifts
 // that any vector port runs: vector i holds byte i of each 32-bit lane. One shuffle after the packs undoes that.
-// The including file has defined, on the 16-bit halves of each lane:
+#include "qkernels/qmul.h"
+
+// On the 16-bit halves of each lane:
 //   subtract_in_half(a, b, high)  a - b in one half, and 0 in the other
-//   join_low_halves(a, b)         that of a, and above it that of b
+//   under_high_half(a, high, b)   one half of a, and above it the high half of b
+//   join_low_halves(a, b)         the low half of a, and above it that of b
+#if VBYTES == 64
+QK_INLINE vi32 subtract_in_half(vi32 a, vi32 b, int high) {
+  return (vi32)_mm512_maskz_sub_epi16(0x55555555u << high, (native)a, (native)b);
+}
+QK_INLINE vi32 under_high_half(vi32 a, int high, vi32 b) {
+  if (!high) return (vi32)_mm512_mask_blend_epi16(0xaaaaaaaa, (native)a, (native)b);
+  return (vi32)_mm512_mask_shuffle_epi8((native)b, 0x3333333333333333, (native)a,
+                                        (native)each_16_bytes(0x0302, 0x0706, 0x0b0a, 0x0f0e));
+}
+QK_INLINE vi32 join_low_halves(vi32 a, vi32 b) {
+  const vi32 low_to_high = each_16_bytes(0x01000000, 0x05040000, 0x09080000, 0x0d0c0000);
+  return (vi32)_mm512_mask_shuffle_epi8((native)a, 0xcccccccccccccccc, (native)b, (native)low_to_high);
+}
+#else
+QK_INLINE vi32 subtract_in_half(vi32 a, vi32 b, int high) { return MM2(sub_epi16, a, b) & (high ? ~0xffff : 0xffff); }
+QK_INLINE vi32 under_high_half(vi32 a, int high, vi32 b) {
+  return (vi32)_mm256_blend_epi16((native)((vu32)a >> 16 * high), (native)b, 0xaa);
+}
+QK_INLINE vi32 join_low_halves(vi32 a, vi32 b) { return under_high_half(a, 0, (vi32)((vu32)b << 16)); }
+#endif
+
+#ifdef __AVX512VNNI__
+enum { HAS_VNNI = true };
+QK_INLINE vi32 add_word_products(vi32 sum, vi32 a, vi32 b) {
+  return (vi32)_mm512_dpwssd_epi32((native)sum, (native)a, (native)b);
+}
+#else
+enum { HAS_VNNI = false };
+QK_INLINE vi32 add_word_products(vi32 sum, vi32 a, vi32 b) { return sum + MM2(madd_epi16, a, b); }
+#endif
+
+#define TOP_BITS ((int32_t)0x80808080)
 
 // Flipping the top bit makes int8 into uint8, with a zero point 128 higher.
 typedef struct {
@@ -13,7 +48,7 @@ typedef struct {
 
 QK_INLINE side prepare_side(bool is_signed, int zero_point) {
   const int16_t flipped = (int16_t)(zero_point + (is_signed ? 128 : 0));
-  return (side){v_int(is_signed ? (int32_t)0x80808080 : 0), (vi16){0} + flipped, v_float(0x1p23f + flipped)};
+  return (side){v_int(is_signed ? TOP_BITS : 0), (vi16){0} + flipped, v_float(0x1p23f + flipped)};
 }
 
 // Transposes each 16 bytes as a 4 x 4 matrix.
@@ -54,15 +89,15 @@ QK_INLINE void multiply_centred(vi32 a, vi32 b, const side *a_side, const side *
   }
 }
 
-QK_INLINE vi32 pack_result(const vi32 v[4], const side *s, bool plain) {
-  const vi32 low = MM2(packs_epi32, v[0], v[1]), high = MM2(packs_epi32, v[2], v[3]), zero_point = (vi32)s->zero_point;
-  if (plain) return transpose_bytes(MM2(packs_epi16, low, high));
-  return transpose_bytes(MM2(packus_epi16, v_add_S16(low, zero_point), v_add_S16(high, zero_point)) ^ s->flip);
+// The words include the zero point.
+QK_INLINE vi32 pack_words(vi32 low, vi32 high, const side *s, bool plain) {
+  return plain ? MM2(packs_epi16, low, high) : MM2(packus_epi16, low, high) ^ s->flip;
 }
 
-#define ROUNDS_BY_FMA
-QK_INLINE vi32 pack_low_halves(const vi32 v[4], const side *s, bool plain) {
-  const vi32 even = join_low_halves(v[0], v[2]), odd = join_low_halves(v[1], v[3]);
-  const vi32 bytes = plain ? MM2(packs_epi16, even, odd) : MM2(packus_epi16, even, odd) ^ s->flip;
-  return MM2(shuffle_epi8, bytes, each_16_bytes(0x09010800, 0x0b030a02, 0x0d050c04, 0x0f070e06));
+QK_INLINE vi32 pack_result(const vi32 v[4], const side *s, bool plain) {
+  vi32 low = MM2(packs_epi32, v[0], v[1]), high = MM2(packs_epi32, v[2], v[3]);
+  if (!plain) low = v_add_S16(low, (vi32)s->zero_point), high = v_add_S16(high, (vi32)s->zero_point);
+  return transpose_bytes(pack_words(low, high, s, plain));
 }
+
+#include "shortcuts.inc"

@@ -15,13 +15,15 @@ DECLARE(avx2)
 DECLARE(avx512)
 DECLARE(neon)
 extern const qk_lookup_kernels qk_avx512_vbmi_lookup;
+extern const qk_qmul_kernels qk_avx512_vnni_qmul;
 extern const qk_fused_loops qk_avx512_bf16_loops;
 extern const qk_engine qk_avx2_vnni_words, qk_avx2_vnni_bytes, qk_avx512_vnni_words, qk_avx512_vnni_bytes,
     qk_avx512_bf16_pairs, qk_neon_dotprod_bytes, qk_neon_i8mm_bytes;
 
 // A higher tier replaces only the kernels that it improves.
-#define BASE_WITH(isa, lookup) &qk_##isa##_binary, &qk_##isa##_layout, &qk_##isa##_qmul, &lookup, &qk_##isa##_floats
-#define BASE(isa) BASE_WITH(isa, qk_##isa##_lookup)
+#define KERNELS(isa, lookup, integers) \
+  &qk_##isa##_binary, &qk_##isa##_layout, &qk_##integers##_qmul, &qk_##lookup##_lookup, &qk_##isa##_floats
+#define BASE(isa) KERNELS(isa, isa, isa)
 #define INTEGERS(isa) &qk_##isa##_words, &qk_##isa##_bytes
 
 #define AVX2 (QK_HAS(avx2) | QK_HAS(fma) | QK_HAS(f16c))
@@ -31,20 +33,21 @@ extern const qk_engine qk_avx2_vnni_words, qk_avx2_vnni_bytes, qk_avx512_vnni_wo
 
 // Most CPUs of these tiers can also permute bytes across a vector.
 #ifdef QK_BUILT_avx512_vbmi
-#define AVX512_TIER(name, features, ...) \
-  {name, features | QK_HAS(avx512vbmi), BASE_WITH(avx512, qk_avx512_vbmi_lookup), __VA_ARGS__}, \
-      {name, features, BASE(avx512), __VA_ARGS__}
+#define AVX512_TIER(name, features, integers, ...) \
+  {name, features | QK_HAS(avx512vbmi), KERNELS(avx512, avx512_vbmi, integers), INTEGERS(integers), __VA_ARGS__}, \
+      {name, features, KERNELS(avx512, avx512, integers), INTEGERS(integers), __VA_ARGS__}
 #else
-#define AVX512_TIER(name, features, ...) {name, features, BASE(avx512), __VA_ARGS__}
+#define AVX512_TIER(name, features, integers, ...) \
+  {name, features, KERNELS(avx512, avx512, integers), INTEGERS(integers), __VA_ARGS__}
 #endif
 
 const qk_backend qk_backends[] = {
 #ifdef QK_BUILT_avx512_bf16
-    AVX512_TIER("avx512_bf16", AVX512_VNNI | QK_HAS(avx512_bf16), INTEGERS(avx512_vnni), &qk_avx512_bf16_pairs,
+    AVX512_TIER("avx512_bf16", AVX512_VNNI | QK_HAS(avx512_bf16), avx512_vnni, &qk_avx512_bf16_pairs,
                 &qk_avx512_bf16_loops),
 #endif
 #ifdef QK_BUILT_avx512_vnni
-    AVX512_TIER("avx512_vnni", AVX512_VNNI, INTEGERS(avx512_vnni)),
+    AVX512_TIER("avx512_vnni", AVX512_VNNI, avx512_vnni),
 #endif
 #ifdef QK_BUILT_avx512
     {"avx512", AVX512, BASE(avx512), INTEGERS(avx512)},

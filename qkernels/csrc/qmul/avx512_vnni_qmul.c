@@ -1,0 +1,5 @@
+#include "qkernels/simd/avx512.h"
+#include "x86.inc"
+
+#define KERNELS qk_avx512_vnni_qmul
+#include "kernel.inc"
