@@ -32,6 +32,7 @@ typedef struct {
   int rows, vectors;
   bool any_zeros;  // the zero points need not lie among 4-bit codes
   bool one_zero;   // they are all the same
+  bool short_segments;
 } form;
 
 #define EACH_ROW QK_UNROLL for (int r = 0; r < f.rows; r++)
@@ -247,8 +248,10 @@ typedef struct {
 } totals;
 
 // Between a chunk's segments the totals stay in a buffer, since their own place may be far away, and unaligned.
-// For the bytes engine, whose segments are often short, that is in registers if enough are free.
-QK_INLINE bool holds_totals(form f) { return f.kind == BYTES && (2 * f.rows + 1) * f.vectors + 4 <= REGISTERS; }
+// Where segments are short, as the bytes engine's often are, that is in registers if enough are free.
+QK_INLINE bool holds_totals(form f) {
+  return (f.kind == BYTES || f.short_segments) && (2 * f.rows + 1) * f.vectors + 4 <= REGISTERS;
+}
 
 #define UPDATE(from, to, expression) \
   do { \
@@ -390,8 +393,11 @@ QK_INLINE void run_row_tiles(form f, const qk_tile *t) {
 }
 
 QK_INLINE void run_tile(form f, const qk_tile *t) {
-  if (!looks_up(f) || f.rows > 2 || t->weights->zero_point.data) return run_row_tiles(f, t);
-  f.one_zero = true;
+  form special = f;
+  special.short_segments = f.source == QK_FROM_EXPANDED && f.rows == BEST_ROWS;
+  special.one_zero = looks_up(f) && f.rows <= 2;
+  if (special.one_zero ? !t->weights->zero_point.data : holds_totals(special) > holds_totals(f) && t->chunk->count > 2)
+    return run_row_tiles(special, t);
   run_row_tiles(f, t);
 }
 
