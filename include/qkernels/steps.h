@@ -48,7 +48,7 @@
 
 // Steps that users do not spell this way.
 #define QK_INNER_STEPS(X) \
-  X(flip, 1, LIGHT, LIGHT) \
+  X(flip, 1, NONE, LIGHT) \
   X(where, 1, LIGHT, LIGHT) \
   X(rescale_single, 3, HEAVY, NONE) \
   X(rescale_double, 3, HEAVY, NONE) \

@@ -34,6 +34,10 @@ QK_INLINE vi32 load_some_lanes(const char *from, qk_type type, ptrdiff_t count) 
   return load_lanes(padded, type);
 }
 
+QK_INLINE void store_some_lanes(void *to, vi32 packed, int size, ptrdiff_t count) {
+  count == LANES ? (void)memcpy(to, &packed, LANES * size) : v_store_short(to, packed, count * size);
+}
+
 // One element in every lane.
 QK_INLINE vi32 splat_lanes(const void *from, qk_type type) {
   const vi32 repeated[2] = {v_splat(from, qk_size(type)), v_splat(from, qk_size(type))};

@@ -146,8 +146,6 @@ static void add_step(qk_chain *chain, qk_step step, int first, int second, int t
 
 void qk_chain_apply(qk_chain *chain, qk_step step, int slot) { add_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT); }
 
-enum { SINGLE, DOUBLE, DOUBLE_UP };
-
 // Scales a small constant multiplier up, and its shift with it. Up to a shift of 31, all roundings are single.
 static int normalize(qk_chain *chain, int rounding, int multiplier, int shift) {
   if (!qk_chain_is_constant(chain, multiplier) || !qk_chain_is_constant(chain, shift)) return rounding;
@@ -156,7 +154,7 @@ static int normalize(qk_chain *chain, int rounding, int multiplier, int shift) {
   const int doublings = QK_MIN(32 - *s, __builtin_clz(*m | 1) - 1);
   *m <<= doublings, *s += doublings;
   chain->ranges[multiplier] = (qk_range){*m, *m}, chain->ranges[shift] = (qk_range){*s, *s};
-  return SINGLE;
+  return 0;
 }
 
 void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point) {
@@ -165,7 +163,7 @@ void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, 
     qk_chain_apply(chain, QK_STEP_high_single + rounding, multiplier);
     qk_chain_apply(chain, QK_STEP_finish_shift, shift);
   } else if (qk_within(chain->ranges[shift], (qk_range){31, 31})) {
-    qk_chain_apply(chain, QK_STEP_high_single + DOUBLE_UP, multiplier);
+    qk_chain_apply(chain, QK_STEP_high_double_up, multiplier);
   } else {
     return add_step(chain, QK_STEP_rescale_single + rounding, multiplier, shift,
                     zero_point ? zero_point : qk_chain_integer(chain, 0));
@@ -181,9 +179,9 @@ void qk_chain_select(qk_chain *chain, int condition, int chosen, int other) {
     condition = qk_chain_keep(chain, 0);
   }
   qk_chain_load(chain, chosen, QK_NO_SLOT, QK_NO_SLOT);
-  qk_chain_apply(chain, QK_STEP_flip, other);
+  qk_chain_apply(chain, floats ? QK_STEP_flip : QK_STEP_xor, other);
   qk_chain_apply(chain, QK_STEP_where, condition);
-  qk_chain_apply(chain, QK_STEP_flip, other);
+  qk_chain_apply(chain, floats ? QK_STEP_flip : QK_STEP_xor, other);
 }
 
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {

@@ -13,10 +13,6 @@ QK_INLINE extremes merge(extremes a, extremes b) {
   return (extremes){v_max(a.high, b.high), v_max_unsigned(a.low, b.low)};
 }
 
-QK_INLINE void store_some_lanes(void *to, vi32 packed, int size, ptrdiff_t count) {
-  count == LANES ? (void)memcpy(to, &packed, LANES * size) : v_store_short(to, packed, count * size);
-}
-
 QK_INLINE extremes load_pairs(const char *highs, const char *lows, ptrdiff_t count) {
   return (extremes){load_some_lanes(highs, QK_S32, count), load_some_lanes(lows, QK_S32, count)};
 }

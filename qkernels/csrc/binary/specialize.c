@@ -42,7 +42,6 @@ static bool narrow(qk_chain *chain) {
     if (step == QK_STEP_relu) slot = qk_chain_integer(chain, 0), step = QK_STEP_max;
     if (step == QK_STEP_add_small) step = QK_STEP_add;
     if (step == QK_STEP_sub_small) step = QK_STEP_sub;
-    if (step == QK_STEP_flip) step = QK_STEP_xor;
     const bool selects = step == QK_STEP_where && qk_size(type) == 1;
     const int opcode = selects ? QK_OP_where_U8 : narrow_opcode(step, type);
     if (opcode < 0 || !fits(chain, slot, selects ? QK_BOOL : type) ||

@@ -73,7 +73,6 @@ QK_INLINE vi32 v_or_BOOL(vi32 a, vi32 b) { return truth(a | b); }
 QK_INLINE vi32 v_xor_BOOL(vi32 a, vi32 b) { return truth(a) ^ truth(b); }
 
 // A selection is made of these: flip the bits that the other value has, clear where it is wanted, and flip them again.
-QK_INLINE vi32 flip_i(vi32 a, vi32 b) { return a ^ b; }
 QK_INLINE vi32 flip_f(vf32 a, vf32 b) { return (vi32)a ^ (vi32)b; }
 QK_INLINE vi32 where_i(vi32 a, vi32 condition) { return a & (condition != 0); }
 QK_INLINE vi32 where_f(vf32 a, vf32 condition) { return (vi32)a & (condition != 0); }

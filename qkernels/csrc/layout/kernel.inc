@@ -163,10 +163,14 @@ static bool prepare_picking(qk_box *box) { return false; }
 static void pick(const qk_box *box, const loops *l, char *dense, char *strided) {}
 #endif
 
+static bool has_whole_blocks(int size, ptrdiff_t cols, ptrdiff_t rows) {
+  return QK_MIN(cols, rows) * size >= 16 && QK_MAX(cols, rows) * size >= VBYTES;
+}
+
 // A block that is mostly padding takes longer than its elements would, one by one.
 static bool pays_to_transpose(int size, ptrdiff_t cols, ptrdiff_t rows) {
   const int side = 16 / size, height = VBYTES / size;
-  if (QK_MIN(cols, rows) >= side && QK_MAX(cols, rows) >= height) return true;
+  if (has_whole_blocks(size, cols, rows)) return true;
   const int per_vector = 5 + VBYTES / 16 + (rows < height && !MASKS_LOADS ? 12 : 0);  // in moves of an element
   return (QK_MIN(cols, side) - 1) * QK_MIN(rows, height) > side * per_vector;
 }
@@ -185,8 +189,7 @@ static void prepare(qk_box *box, ptrdiff_t elements) {
   }
   if (box->is_result) return;
   const bool fills_vectors = box->method == BY_TRANSPOSING
-                                 ? QK_MIN(box->extent[0], box->extent[box->partner]) * size >= 16 &&
-                                       QK_MAX(box->extent[0], box->extent[box->partner]) * size >= VBYTES
+                                 ? has_whole_blocks(size, box->extent[0], box->extent[box->partner])
                                  : box->method != BY_ELEMENT && box->extent[0] * size > VBYTES / 2;
   if (!fills_vectors && elements >= 2048 && prepare_picking(box)) box->method = BY_PICKING;
 }
