@@ -114,10 +114,11 @@ cdef extern from "qkernels/runtime.h" nogil:
     enum:
         QK_FEATURE_COUNT, QK_MAX_THREADS
     ctypedef struct qk_cpu_report:
-        uint32_t leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0
+        uint32_t leaf1_eax, leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0
         uint64_t hwcap, hwcap2
     qk_cpu_report qk_read_cpu()
     uint32_t qk_cpu_features(const qk_cpu_report *)
+    bint qk_cpu_relays_well(const qk_cpu_report *)
     const char *qk_feature_names[]
     ctypedef struct qk_backend:
         const char *name
@@ -129,6 +130,7 @@ cdef extern from "qkernels/runtime.h" nogil:
         const qk_backend *backend
         void *parallel
         int threads
+        bint relays
     void *qk_parallel
     int qk_threads_for(const qk_runtime *, double nanoseconds)
 
@@ -146,7 +148,7 @@ cdef extern from "qkernels/matmul.h" nogil:
     ctypedef struct qk_matmul:
         qk_weights weights
         qk_array x, weight_batch, x_zero_point, long_bias
-        bint has_x_zero_point, has_columns, exact, only_copies
+        bint has_x_zero_point, is_shifted, has_columns, exact, only_copies
         int compute, ndim
         ptrdiff_t x_group_size, long_bias_stride
         ptrdiff_t shape[QK_MAX_RANK]
@@ -156,4 +158,5 @@ cdef extern from "qkernels/matmul.h" nogil:
         const char *engine
         const char *source
         const char *reason
+    const void *qk_bytes_engine(const qk_backend *, int bits)
     qk_matmul_report qk_run_matmul(const qk_runtime *, const qk_matmul *)

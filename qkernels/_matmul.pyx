@@ -6,9 +6,10 @@ from libc.stddef cimport ptrdiff_t
 from qkernels cimport _parameters as parameters
 from qkernels._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
 from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_PANEL, QK_S32, QK_S8, QK_SHORT_K, QK_STEP_add, QK_STEP_add_to_float,
-                          QK_STEP_mul, QK_SUMMABLE_K, QK_U8, qk_array, qk_chain_apply, qk_chain_array, qk_chain_finish,
-                          qk_chain_is_float, qk_chain_keep, qk_chain_load, qk_is_float, qk_job, qk_job_size, qk_matmul,
-                          qk_matmul_report, qk_round_up, qk_run_matmul, qk_size, qk_type, qk_weight_part)
+                          QK_STEP_mul, QK_SUMMABLE_K, QK_U8, qk_array, qk_bytes_engine, qk_chain_apply, qk_chain_array,
+                          qk_chain_finish, qk_chain_is_float, qk_chain_keep, qk_chain_load, qk_is_float, qk_job,
+                          qk_job_size, qk_matmul, qk_matmul_report, qk_round_up, qk_run_matmul, qk_size, qk_type,
+                          qk_weight_part)
 from qkernels._call cimport Call, Frame, begin, is_single
 from qkernels._chain cimport add_post_ops, store
 from qkernels._panels cimport Panels
@@ -105,6 +106,7 @@ cdef int set_x_zero_point(Call call, qk_matmul *m, zero_point, qk_type element) 
     cdef int slot = call.chain.job.count
     zero_point = per_row(zero_point, "x_zero_point", m)
     m.has_x_zero_point = parameters.zero_point(call, zero_point, "x_zero_point", element) != QK_NO_SLOT
+    m.is_shifted = m.has_x_zero_point or element == QK_U8
     call.chain.job.count, call.parameters[0] = slot, 0  # it is not the chain's to apply
     if m.has_x_zero_point:
         values = as_array(zero_point, "x_zero_point").astype(np.int32)
@@ -217,7 +219,8 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     call.chain.job.operands[PRODUCT].type = QK_F32  # unless it turns out to be an exact sum
     m.long_bias, m.long_bias_stride = qk_array(<char *>&NO_BIAS, NULL, NULL, 0, QK_S32, False, False), 0
     set_x_zero_point(call, &m, x_zero_point, element)
-    if m.exact and m.weights.k <= QK_SUMMABLE_K and (m.has_x_zero_point or element == QK_U8):
+    if (m.is_shifted and m.exact and m.weights.k <= QK_SUMMABLE_K
+            and qk_bytes_engine(call.runtime.backend, m.weights.bits)):
         set_column_sums(&m, panels)
     load_product(call, &m, panels, bias, x_scale)
     add_post_ops(call, post_ops)

@@ -11,8 +11,9 @@ from contextvars import ContextVar
 from cpython.contextvars cimport get_value
 from libc.stdint cimport uint32_t, uint64_t
 
-from qkernels._c cimport (QK_FEATURE_COUNT, QK_MAX_THREADS, qk_backend, qk_backends, qk_cpu_features, qk_cpu_report,
-                          qk_enter_default_mode, qk_feature_names, qk_parallel, qk_read_cpu, qk_restore_mode)
+from qkernels._c cimport (QK_FEATURE_COUNT, QK_MAX_THREADS, qk_backend, qk_backends, qk_cpu_features,
+                          qk_cpu_relays_well, qk_cpu_report, qk_enter_default_mode, qk_feature_names, qk_parallel,
+                          qk_read_cpu, qk_restore_mode)
 
 from qkernels._cores import usable_cores
 from qkernels._records import CpuInfo, TraceRecord
@@ -27,6 +28,7 @@ MOST_THREADS = QK_MAX_THREADS
 
 cdef qk_cpu_report this_cpu = qk_read_cpu()
 cdef uint32_t features = qk_cpu_features(&this_cpu)
+cdef bint relays = qk_cpu_relays_well(&this_cpu)
 cdef const qk_backend *backend
 cdef int threads
 cdef object listeners = ContextVar("qkernels.trace")
@@ -35,7 +37,7 @@ cdef bint was_ever_traced = False
 
 
 cdef void read_runtime(qk_runtime *to) noexcept:
-    to.backend, to.parallel, to.threads = backend, <void *>qk_parallel, threads
+    to.backend, to.parallel, to.threads, to.relays = backend, <void *>qk_parallel, threads, relays
 
 
 cdef tuple current_listeners():

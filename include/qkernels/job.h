@@ -11,6 +11,7 @@ typedef struct {
   ptrdiff_t step;  // bytes from one element to the next
   ptrdiff_t row_stride, plane_stride;
   int32_t ahead;  // unless 0, it pays to prefetch this many bytes ahead
+  int16_t relay;  // unless 0, and this much further into the second-level cache
   bool splat;     // one element stands for the row; `step` is 0
   bool far;       // the job has operands to prefetch
   // Of the result:
@@ -18,6 +19,12 @@ typedef struct {
   uint8_t streamed_every;  // one row in this many is stored around the caches, or none for 0
   int32_t more_planes;     // only for a job with a `planes_input`
 } qk_stream;
+
+// `ahead` is a stream's place plus its `ahead`.
+QK_INLINE void qk_prefetch_stream(const char *ahead, ptrdiff_t bytes, int32_t relay) {
+  for (ptrdiff_t line = 0; relay && line < bytes; line += QK_LINE) __builtin_prefetch(ahead + relay + line, 0, 2);
+  qk_prefetch_all(ahead, bytes);
+}
 
 QK_INLINE bool qk_can_stream(const char *address) { return (uintptr_t)address % QK_STREAMED_PIECE == 0; }
 QK_INLINE bool qk_streams_row(const qk_stream *result, const char *row) {

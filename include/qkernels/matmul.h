@@ -15,6 +15,7 @@ typedef struct {
   qk_array weight_batch;  // its strides count whole matrices
   qk_array x_zero_point;  // int32
   bool has_x_zero_point;
+  bool is_shifted;   // x has that, or is uint8
   bool has_columns;  // the result has an axis for N
   qk_compute compute;
   ptrdiff_t x_group_size;
@@ -33,5 +34,10 @@ typedef struct {
   int threads;                           // 0 if memory ran out
   const char *engine, *source, *reason;  // `reason` is NULL if this is the engine that was asked for
 } qk_matmul_report;
+
+// NULL unless the back end multiplies codes of these bits as bytes.
+QK_INLINE const qk_engine *qk_bytes_engine(const qk_backend *backend, int bits) {
+  return backend->bytes && backend->bytes->tiles[bits == 4][0][0] ? backend->bytes : NULL;
+}
 
 qk_matmul_report qk_run_matmul(const qk_runtime *runtime, const qk_matmul *matmul);

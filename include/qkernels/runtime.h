@@ -13,12 +13,13 @@ enum { QK_FEATURES(X) QK_FEATURE_COUNT };
 
 // What the CPU and the OS report, before any interpretation. The other architecture's fields are 0.
 typedef struct {
-  uint32_t leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0;
+  uint32_t leaf1_eax, leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0;
   uint64_t hwcap, hwcap2;
 } qk_cpu_report;
 
 qk_cpu_report qk_read_cpu(void);
 uint32_t qk_cpu_features(const qk_cpu_report *report);
+bool qk_cpu_relays_well(const qk_cpu_report *report);
 extern const char *const qk_feature_names[QK_FEATURE_COUNT];
 
 typedef struct {
@@ -52,6 +53,7 @@ typedef struct {
   const qk_backend *backend;
   qk_parallel_fn *parallel;
   int threads;
+  bool relays;  // prefetches from memory are best made in two steps, through the second-level cache
 } qk_runtime;
 
 QK_INLINE int qk_threads_for(const qk_runtime *runtime, double nanoseconds) {

@@ -4,9 +4,7 @@
 enum {
   SHORTEST_STREAMED = 16 << 10,  // bytes of a run; its ends take ordinary stores, and mixing the two kinds is slow
   CACHE_BYTES = 24 << 20,        // a job that moves more pushes its own result out of a last-level cache
-  CROWDING_BYTES = 14 << 20,     // and from here on some of it, where others share that cache
   NEAR_BYTES = 432 << 10,        // stay in a second-level cache, however their pages fall
-  PREFETCH_AHEAD = 6 << 10,      // bytes
   LEAST_IN_TURNS = 1 << 20,      // bytes of the result in one call of the kernel, for the two to lie far apart
 };
 
@@ -22,8 +20,6 @@ ptrdiff_t qk_bytes_moved(const qk_plan *plan) {
   for (int i = 0; i < plan->nest->count; i++) total += bytes_of(plan, i);
   return total;
 }
-
-bool qk_crowds_cache(const qk_plan *plan) { return plan->moved > CROWDING_BYTES; }
 
 // It has the most accesses that could straddle cache lines.
 static int widest_array(const qk_plan *plan) {
@@ -45,7 +41,7 @@ static bool has_whole_runs(const qk_plan *plan) {
 // Stores around the caches take a way of their own, with about a third of the speed that a thread has to the last-level
 // cache. The share of the result that keeps both ways busy is the fastest, if the rest fits.
 static int choose_streaming(const qk_plan *plan) {
-  if (!qk_crowds_cache(plan) || !(has_long_runs(plan) || has_whole_runs(plan))) return 0;
+  if (!crowds_cache(plan) || !(has_long_runs(plan) || has_whole_runs(plan))) return 0;
   const ptrdiff_t moved = plan->moved, result = bytes_of(plan, 0);
   int every = (int)QK_MIN(16, (7 * result * plan->threads + moved) / (2 * moved));
   while (every > 1 && moved - result / every > CACHE_BYTES) every--;
@@ -57,7 +53,7 @@ static int choose_streaming(const qk_plan *plan) {
   return can_take_turns ? every : moved > CACHE_BYTES;
 }
 
-void qk_choose_caching(qk_plan *plan) {
+void qk_choose_caching(qk_plan *plan, const qk_runtime *runtime) {
   const ptrdiff_t moved = plan->moved;
   const qk_job *job = plan->job;
   const bool dense_result =
@@ -69,6 +65,8 @@ void qk_choose_caching(qk_plan *plan) {
   plan->far = plan->streamed_every
                   ? plan->streamed_every == 1
                   : moved > CACHE_BYTES && (cached_result || job->reduces || moved > 2 * bytes_of(plan, 0));
+  const bool looks_up = job->planes_input;  // which is slower with a relay
+  plan->relays = plan->far && runtime->relays && !looks_up && moved - bytes_of(plan, 0) > CACHE_BYTES;
   const bool aligns_itself = job->fused_lanes && !plan->in_place && !plan->staged_count;
   plan->aligns = plan->streamed_every ? has_long_runs(plan) : dense_result && plan->span >= 8192 && !aligns_itself;
   plan->aligned = plan->streamed_every ? 0 : widest_array(plan);
@@ -96,7 +94,18 @@ static int32_t prefetch_distance(const qk_plan *plan, int operand) {
   if (plan->access[operand] == QK_STAGED || (!operand && plan->streamed_every)) return 0;
   if (prefetches_rows(plan)) return plan->access[operand] == QK_DENSE ? (int32_t)(4 * row_stride) : 0;
   const bool is_input = operand || plan->job->reduces;
-  return plan->far && is_input && (stride(plan, plan->flat, operand) || row_stride) ? PREFETCH_AHEAD : 0;
+  if (!plan->far || !is_input || bytes_of(plan, operand) <= NEAR_BYTES) return 0;
+  return plan->relays ? 384 : 6 << 10;
+}
+
+// A repeating row that does not stay in the first-level cache distracts the hardware's prefetcher.
+static int16_t relay_distance(const qk_plan *plan) {
+  if (!plan->relays || prefetches_rows(plan)) return 0;
+  for (int i = 1; i < plan->nest->count; i++) {
+    const ptrdiff_t row = plan->access[i] == QK_STAGED ? plan->tile_cols : plan->access[i] == QK_DENSE ? plan->span : 1;
+    if (row * size(plan, i) > 8 << 10 && bytes_of(plan, i) <= NEAR_BYTES) return 8 << 10;
+  }
+  return 1152;
 }
 
 void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
@@ -111,6 +120,7 @@ void qk_describe_stream(qk_stream *stream, const qk_plan *plan, int operand) {
       .splat = plan->access[operand] == QK_SPLAT,
       .ahead = prefetch_distance(plan, operand),
       .far = plan->far || prefetches_rows(plan),
+      .relay = relay_distance(plan),
       .in_place = plan->in_place,
       .streamed_every = (uint8_t)plan->streamed_every,
       .more_planes = (int32_t)plan->planes - 1,

@@ -83,10 +83,6 @@ static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdi
   return (const float *)buffer;
 }
 
-QK_INLINE void prefetch(const char *at, int32_t ahead, int bytes) {
-  if (ahead) qk_prefetch_all(at + ahead, bytes);
-}
-
 // Where only some rows are streamed, those are the last ones, and take turns with the others. So the two ways to memory
 // work at once, and far enough apart that no prefetcher fetches the lines that are about to be streamed.
 typedef struct {
@@ -125,7 +121,8 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
   __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true, apart), col, &q) \
                                      : step_##step(value, known(c##k, false, apart), col, &q); \
   if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
-#define PREFETCH(k, step) prefetch(c##k.at + col * SIZE_OF_##step, c##k.ahead, block * SIZE_OF_##step);
+#define PREFETCH(k, step) \
+  if (c##k.ahead && !c##k.is_splat) qk_prefetch_stream(c##k.at + col * SIZE_OF_##step + c##k.ahead, block * SIZE_OF_##step, out.relay);
 #define COMPUTE(lanes_apart, ...) \
   const int apart = lanes_apart; \
   bool top_halves = false; \
@@ -172,7 +169,7 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
       ptrdiff_t col = head; \
       for (; (out.far || past_cache) && col < end; col += block) { \
         EACH_STEP(PREFETCH, from, __VA_ARGS__) \
-        prefetch(result + col * size, out.ahead, block * size); \
+        if (out.ahead) qk_prefetch_all(result + col * size + out.ahead, block * size); \
         RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \
       for (;; rows--, result += out.row_stride, col = head) { \

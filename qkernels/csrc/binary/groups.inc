@@ -62,6 +62,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
   const char *source = streams[groups->source].data;
   char *result = streams[0].data;
   const bool past_cache = qk_streams_row(&streams[0], result);
+  const int32_t relay = streams[0].relay;
   row_quantizers all;
   for (ptrdiff_t first = 0; first < rows; first += ROWS_AT_ONCE) {
     const int count = (int)QK_MIN(ROWS_AT_ONCE, rows - first);
@@ -71,9 +72,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
 #define ROW(i) ((v + (i)) * reciprocal >> 26)
 #define CONVERT(...) \
   for (; v + 4 <= total; v += 4, source += 4 * LANES * qk_size(from), result += 4 * LANES * qk_size(to)) { \
-    if (ahead) \
-      QK_UNROLL for (int line = 0, end = 4 * LANES * qk_size(from); line < end; line += QK_LINE) \
-          __builtin_prefetch(source + ahead + line); \
+    if (ahead) qk_prefetch_stream(source + ahead, 4 * LANES * qk_size(from), relay); \
     convert_four(from, to, code, result, source, &all, (size_t[]){__VA_ARGS__}, past_cache); \
   }
     if (per_row % 4 == 0) CONVERT(ROW(0), ROW(0), ROW(0), ROW(0))

@@ -43,7 +43,7 @@ static bool has_short_rows(const qk_plan *plan) {
 static bool takes_rows_as_they_are(const qk_plan *plan) {
   const qk_job *job = plan->job;
   const ptrdiff_t cols = plan->nest->extent[0], lanes = job->fused_lanes;
-  if (cols >= SHORTEST_RUN || plan->nest->extent[1] < 8 || qk_crowds_cache(plan)) return false;
+  if (cols >= SHORTEST_RUN || plan->nest->extent[1] < 8 || crowds_cache(plan)) return false;
   int staged_bytes = 0;
   for (int i = 0; i < plan->nest->count; i++) {
     if (access_over(plan, 0, i) == QK_STAGED) return false;
@@ -228,7 +228,7 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
   plan->only_patterns = patterns && patterns == plan->staged_count;
   plan->nanoseconds = (double)plan->elements * nanoseconds;
   plan->threads = qk_threads_for(runtime, plan->nanoseconds);
-  qk_choose_caching(plan);
+  qk_choose_caching(plan, runtime);
   cut_into_tiles(plan, nest);
   plan->tasks = QK_MIN(plan->tiles, qk_count_tasks(plan));
 }

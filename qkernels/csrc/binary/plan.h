@@ -23,7 +23,7 @@ typedef struct {
   int threads;
   bool aligns;  // tiles start on the cache lines of operand `aligned`
   int aligned, aligned_shift;
-  bool far, in_place, transposes;
+  bool far, relays, in_place, transposes;
   int streamed_every;  // as in a qk_stream
   bool only_patterns;  // there are staged operands, and each only repeats along the run
   bool folds;          // the whole tiles of a long run go to the kernel together, as its rows

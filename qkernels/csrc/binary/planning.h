@@ -21,7 +21,9 @@ static inline qk_access access_over(const qk_plan *plan, int flat, int operand) 
   return dense || (operand && plan->job->reduces) ? QK_DENSE : QK_STAGED;
 }
 
+// From here on a job pushes some of its own result out of a last-level cache that others share.
+static inline bool crowds_cache(const qk_plan *plan) { return plan->moved > 14 << 20; }
+
 ptrdiff_t qk_bytes_moved(const qk_plan *plan);
-bool qk_crowds_cache(const qk_plan *plan);
-void qk_choose_caching(qk_plan *plan);  // after the run, and before the tiles
+void qk_choose_caching(qk_plan *plan, const qk_runtime *runtime);  // after the run, and before the tiles
 ptrdiff_t qk_count_tasks(const qk_plan *plan);

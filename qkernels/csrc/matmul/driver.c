@@ -302,7 +302,8 @@ static void *allocate_workspaces(run *r) {
 }
 
 qk_matmul_report qk_run_matmul(const qk_runtime *runtime, const qk_matmul *matmul) {
-  run r = {.alone = {runtime->backend, runtime->parallel, 1}};
+  run r = {.alone = *runtime};
+  r.alone.threads = 1;
   const qk_schedule *s = &r.schedule;
   if (!qk_make_schedule(&r.schedule, runtime, matmul)) return (qk_matmul_report){0};
   qk_matmul_report report = {1, s->engine->name, qk_expands(s, s->block_rows) ? "expanded" : "packed", s->reason};

@@ -23,17 +23,16 @@ static const qk_engine *because(qk_schedule *s, const qk_engine *engine, const c
 static const qk_engine *choose_engine(qk_schedule *s, const qk_backend *backend) {
   const qk_matmul *m = s->matmul;
   const qk_weights *w = &m->weights;
-  const qk_engine *bytes = backend->bytes && backend->bytes->tiles[w->bits == 4][0][0] ? backend->bytes : NULL;
+  const qk_engine *bytes = qk_bytes_engine(backend, w->bits);
   const char *no_bytes = "this back end has no exact 8-bit dot product for these codes, so 16 bits were used";
   s->dequantizes = varies_along_k(w) && w->group_size % QK_OCTET;
   if (s->dequantizes) return because(s, backend->floats, "group_size is not a multiple of 8, so float32 was used");
   if (!qk_is_float(m->x.type)) {
-    const bool shifted = m->has_x_zero_point || m->x.type == QK_U8;
-    if (bytes && shifted && !m->exact)
+    if (bytes && m->is_shifted && !m->exact)
       return because(s, backend->words, "the zero point of x must go before grouped scales apply, which takes 16 bits");
-    if (bytes && shifted && !w->column_sums.data)
+    if (bytes && m->is_shifted && !w->column_sums.data)
       return because(s, backend->words, "K is over 2^23 and x is uint8 or has a zero point, so 16 bits were used");
-    s->uses_column_sums = bytes && shifted;
+    s->uses_column_sums = bytes && m->is_shifted;
     return bytes ? bytes : because(s, backend->words, no_bytes);
   }
   switch (m->compute) {

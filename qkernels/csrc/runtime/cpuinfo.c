@@ -31,7 +31,7 @@ qk_cpu_report qk_read_cpu(void) {
   qk_cpu_report report = {0};
 #if defined(__x86_64__)
   unsigned last_subleaf = 0, unused;
-  __get_cpuid(1, &unused, &unused, &report.leaf1_ecx, &unused);
+  __get_cpuid(1, &report.leaf1_eax, &unused, &report.leaf1_ecx, &unused);
   __get_cpuid_count(7, 0, &last_subleaf, &report.leaf7_ebx, &report.leaf7_ecx, &unused);
   if (last_subleaf >= 1) __get_cpuid_count(7, 1, &report.leaf7_1_eax, &unused, &unused, &unused);
   if (bit(report.leaf1_ecx, OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(report.xcr0), "=d"(unused) : "c"(0));
@@ -45,6 +45,11 @@ qk_cpu_report qk_read_cpu(void) {
   report.hwcap = 1 << ASIMD;
 #endif
   return report;
+}
+
+// Measured on Zen 4, of family 25. On Zen 5, distant prefetches straight into the first level were the fastest.
+bool qk_cpu_relays_well(const qk_cpu_report *cpu) {
+  return (cpu->leaf1_eax >> 8 & 0xf) + (cpu->leaf1_eax >> 20 & 0xff) == 25;
 }
 
 uint32_t qk_cpu_features(const qk_cpu_report *cpu) {
