@@ -8,6 +8,7 @@
 typedef __m256i native;
 
 QK_INLINE vi32 permute(vi32 v, vi32 from) { return (vi32)_mm256_permutevar8x32_epi32((native)v, (native)from); }
+QK_INLINE vi32 lane_numbers(void) { return (vi32){0, 1, 2, 3, 4, 5, 6, 7}; }
 QK_INLINE vi32 order_two(vi32 v) { return (vi32)_mm256_permute4x64_epi64((native)v, 0xd8); }
 QK_INLINE vi32 order_four(vi32 v) { return permute(v, (vi32){0, 4, 1, 5, 2, 6, 3, 7}); }
 QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32){a, b, c, d, a, b, c, d}; }

@@ -10,10 +10,8 @@ typedef __m512i native;
 QK_INLINE vi32 order_two(vi32 v) {
   return (vi32)_mm512_permutexvar_epi64((native)(vi64){0, 2, 4, 6, 1, 3, 5, 7}, (native)v);
 }
-QK_INLINE vi32 order_four(vi32 v) {
-  return (vi32)_mm512_permutexvar_epi32((native)(vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15},
-                                        (native)v);
-}
+QK_INLINE vi32 permute(vi32 v, vi32 from) { return (vi32)_mm512_permutexvar_epi32((native)from, (native)v); }
+QK_INLINE vi32 order_four(vi32 v) { return permute(v, (vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}); }
 QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32)_mm512_set4_epi32(d, c, b, a); }
 QK_INLINE __mmask16 not_nan(vf32 v) { return _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q); }
 

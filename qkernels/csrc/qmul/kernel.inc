@@ -2,12 +2,22 @@
 //   side, prepare_side(is_signed, zero_point)   what a tensor's type and zero point take in registers
 //   centre(bytes, side, to)          the VBYTES differences from the zero point, as four float vectors, in any order
 //   multiply_centred(a, b, a_side, b_side, to)  the products of those differences, likewise
-//   load_like_centred(floats, to)    with REORDERS: VBYTES floats, in that order
-//   pack_result(four, side)          adds the zero point, saturates and restores the order
+//   pack_result(four, side)          adds the zero point and saturates
+// Unless the order is that of the elements, it has defined REORDERS and:
+//   load_like_centred(floats, to)    VBYTES floats, in that order
+//   undo_order(bytes)                bytes that come out of `centre` in the order of the elements
+//   restore_order(packed, undone)    finishes `pack_result`
 // The `plain` flag of these promises int8 without a zero point. With HAS_SHORTCUTS it has included `shortcuts.inc`.
 #include "qkernels/qmul.h"
 
-enum { MOST_SPREAD = 2048 };  // multipliers that are put in order at once
+#ifdef REORDERS
+enum { MOST_SPREAD = 4096 };  // multipliers that are put in order once, for all rows
+#else
+enum { MOST_SPREAD = 0 };
+#define load_like_centred(...)
+#define undo_order(bytes) bytes
+#define restore_order(packed, undone) packed
+#endif
 
 #ifndef HAS_SHORTCUTS
 typedef char shortcut;
@@ -22,78 +32,76 @@ typedef struct {
   shortcut shortcut;
 } constants;
 
+// Where the multipliers are: one for the row, or one per element in the stream or, spread, in `centre`'s order.
+typedef enum { CONSTANT, BY_SHORTCUT, STREAMED, SPREAD } scaling;
+
 typedef struct {
-  bool adds, plain, all_unsigned, per_element, has_shortcut;
+  bool adds, plain, all_unsigned;
+  scaling scaling;
 } variant;
 
-// `spread` has the multipliers of these elements, those of the right side MOST_SPREAD later.
-QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const float *spread) {
+// `factors` point to the multipliers of these elements, if they vary.
+QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const char *const factors[2]) {
   vf32 a[4], b[4];
   vi32 rounded[4];
-  if (is.has_shortcut &&
+  if (is.scaling == BY_SHORTCUT &&
       __builtin_expect(take_shortcut(is.adds, &c->shortcut, lhs, rhs, c->sides, is.plain, rounded), 1))
     return rounded[0];
+  if (is.scaling == STREAMED) lhs = undo_order(lhs), rhs = undo_order(rhs);
   if (is.adds) {
     centre(lhs, &c->sides[QK_QMUL_LHS], a, is.plain);
     centre(rhs, &c->sides[QK_QMUL_RHS], b, is.plain);
   } else {
     multiply_centred(lhs, rhs, &c->sides[QK_QMUL_LHS], &c->sides[QK_QMUL_RHS], a, is.plain);
   }
-  QK_UNROLL for (int i = 0; i < 4; i++) {
-    vf32 value = a[i] * (is.per_element ? (vf32)v_load(spread + i * LANES) : c->multiplier[0]);
-    if (is.adds) value += b[i] * (is.per_element ? (vf32)v_load(spread + MOST_SPREAD + i * LANES) : c->multiplier[1]);
-    rounded[i] = v_round(value);
-  }
-  return pack_result(rounded, &c->sides[QK_QMUL_RESULT], is.plain);
+#define FACTOR(side) (is.scaling >= STREAMED ? (vf32)v_load(factors[side] + i * VBYTES) : c->multiplier[side])
+  QK_UNROLL for (int i = 0; i < 4; i++) rounded[i] =
+      v_round(is.adds ? a[i] * FACTOR(0) + b[i] * FACTOR(1) : a[i] * FACTOR(0));
+#undef FACTOR
+  return restore_order(pack_result(rounded, &c->sides[QK_QMUL_RESULT], is.plain), is.scaling == STREAMED);
 }
 
-QK_INLINE char *element(const qk_stream *stream, ptrdiff_t row, ptrdiff_t col) {
-  return stream->data + row * stream->row_stride + col * stream->step;
-}
+QK_INLINE char *row_of(const qk_stream *stream, ptrdiff_t row) { return stream->data + row * stream->row_stride; }
 
-QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams, ptrdiff_t row, ptrdiff_t first,
-                       ptrdiff_t cols, const float *spread) {
-  char *result = element(&streams[QK_QMUL_RESULT], row, first);
+QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams, ptrdiff_t row, ptrdiff_t cols,
+                       const char *const factors[2]) {
+  char *result = row_of(&streams[QK_QMUL_RESULT], row);
   const qk_stream *input = streams + QK_QMUL_LHS;
-  const char *lhs = element(&input[0], row, first), *rhs = element(&input[1], row, first);
+  const char *lhs = row_of(&input[0], row), *rhs = row_of(&input[1], row);
   vi32 splats[2];
   if (input[0].splat) splats[0] = v_splat(lhs, 1), lhs = (char *)&splats[0];
   if (input[1].splat) splats[1] = v_splat(rhs, 1), rhs = (char *)&splats[1];
   const ptrdiff_t lhs_step = VBYTES * input[0].step, rhs_step = VBYTES * input[1].step;
   ptrdiff_t col = 0;
 #define ADVANCE col += VBYTES, lhs += lhs_step, rhs += rhs_step
-#define COMPUTE compute(is, c, v_load_once(lhs), v_load_once(rhs), spread + (is.per_element ? col : 0))
-  const bool past_cache = qk_streams_row(&streams[QK_QMUL_RESULT], result);
+#define COMPUTE compute(is, c, v_load_once(lhs), v_load_once(rhs), (const char *[]){factors[0] + 4 * col, factors[1] + 4 * col})
   // So much arithmetic per line keeps the CPU from reaching far ahead by itself, even within the caches.
   const ptrdiff_t lhs_ahead = input[0].ahead ? input[0].ahead : 1024,
                   rhs_ahead = input[1].ahead ? input[1].ahead : 1024;
   // Two vectors side by side keep more of the CPU busy than one long dependency chain.
-  for (; col + 2 * VBYTES <= cols; ADVANCE) {
-    QK_UNROLL for (int line = 0; line < 2 * VBYTES; line += QK_LINE) {
-      __builtin_prefetch(lhs + lhs_ahead + line);
-      __builtin_prefetch(rhs + rhs_ahead + line);
-    }
-    const vi32 earlier = COMPUTE;
-    ADVANCE;
-    const vi32 later = COMPUTE;
-    if (__builtin_expect(past_cache, 0))
-      v_stream(result + col - VBYTES, earlier), v_stream(result + col, later);
-    else
-      v_store(result + col - VBYTES, earlier), v_store(result + col, later);
+#define RUN_PAIRS(store, relay) \
+  for (; col + 2 * VBYTES <= cols; ADVANCE) { \
+    qk_prefetch_stream(lhs + lhs_ahead, 2 * VBYTES, relay); \
+    qk_prefetch_stream(rhs + rhs_ahead, 2 * VBYTES, relay); \
+    const vi32 earlier = COMPUTE; \
+    ADVANCE; \
+    const vi32 later = COMPUTE; \
+    store(result + col - VBYTES, earlier), store(result + col, later); \
   }
+  if (qk_streams_row(&streams[QK_QMUL_RESULT], result)) RUN_PAIRS(v_stream, streams->relay)
+  RUN_PAIRS(v_store, 0)
   if (col + VBYTES <= cols) v_store(result + col, COMPUTE), ADVANCE;
+#undef RUN_PAIRS
 #undef COMPUTE
 #undef ADVANCE
   const ptrdiff_t rest = cols - col;
-  if (rest)
-    v_store_short(result + col,
-                  compute(is, c, v_load_short(lhs, rest), v_load_short(rhs, rest), spread + (is.per_element ? col : 0)),
-                  rest);
+  if (!rest) return;
+  vi32 padded[2][4];
+  const char *last[2] = {factors[0] + 4 * col, factors[1] + 4 * col};
+  for (int i = 0; is.scaling == STREAMED && i <= is.adds; i++)
+    v_pad(padded[i], 4, last[i], 4 * rest), last[i] = (char *)padded[i];
+  v_store_short(result + col, compute(is, c, v_load_short(lhs, rest), v_load_short(rhs, rest), last), rest);
 }
-
-#ifndef REORDERS
-QK_INLINE void load_like_centred(const char *floats, vi32 to[4]) { memcpy(to, floats, 4 * VBYTES); }
-#endif
 
 static void spread_multipliers(float *to, const char *from, ptrdiff_t count) {
   for (ptrdiff_t i = 0; i < count; i += VBYTES) {
@@ -103,23 +111,22 @@ static void spread_multipliers(float *to, const char *from, ptrdiff_t count) {
   }
 }
 
+// `prepared` is the shortcut, or the spread multipliers.
 QK_INLINE void run_rows(variant is, const qk_qmul_program *program, const qk_stream *streams, ptrdiff_t rows,
-                        ptrdiff_t cols, float *spread, const shortcut *found) {
+                        ptrdiff_t cols, const void *prepared) {
   constants c;
   QK_UNROLL for (int i = 0; i < 3; i++) c.sides[i] =
       prepare_side(!is.all_unsigned && program->is_signed[i], program->zero_point[i]);
-  if (is.has_shortcut) c.shortcut = *found;
-  const qk_stream *multipliers = streams + QK_QMUL_MULTIPLIER;
-  for (ptrdiff_t first = 0, width = is.per_element ? MOST_SPREAD : cols; first < cols; first += width)
-    for (ptrdiff_t row = 0, count = QK_MIN(width, cols - first); row < rows; row++) {
-      for (int i = 0; i <= is.adds; i++) {
-        const char *at = element(&multipliers[i], row, first);
-        if (!is.per_element) c.multiplier[i] = (vf32)v_splat(at, 4);
-        if (is.per_element && (!row || multipliers[i].row_stride))
-          spread_multipliers(spread + i * MOST_SPREAD, at, count);
-      }
-      run_row(is, &c, streams, row, first, count, spread);
+  if (is.scaling == BY_SHORTCUT) c.shortcut = *(const shortcut *)prepared;
+  for (ptrdiff_t row = 0; row < rows; row++) {
+    const char *factors[2];
+    QK_UNROLL for (int i = 0; i < 2; i++) {
+      factors[i] = is.scaling == SPREAD ? (const char *)prepared + 4 * MOST_SPREAD * i
+                                        : row_of(&streams[QK_QMUL_MULTIPLIER + (is.adds && i)], row);
+      if (is.scaling < STREAMED) c.multiplier[i] = (vf32)v_splat(factors[i], 4);
     }
+    run_row(is, &c, streams, row, cols, factors);
+  }
 }
 
 QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
@@ -128,18 +135,21 @@ QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams
     plain &= program->is_signed[i] && !program->zero_point[i];
     all_unsigned &= !program->is_signed[i];
   }
-  _Alignas(QK_LINE) float spread[2 * MOST_SPREAD];
-  const shortcut *found = NULL;
-#define RUN(...) run_rows((variant){adds, __VA_ARGS__}, program, streams, rows, cols, spread, found)
+#define RUN(plain, all_unsigned, scaling, prepared) \
+  run_rows((variant){adds, plain, all_unsigned, scaling}, program, streams, rows, cols, prepared)
 #define BY_TYPES(...) \
-  plain ? RUN(true, false, __VA_ARGS__) : all_unsigned ? RUN(false, true, __VA_ARGS__) : RUN(false, false, __VA_ARGS__)
-  if (!streams[QK_QMUL_MULTIPLIER].splat)
-    BY_TYPES(.per_element = true);
-  else if (has_shortcut(adds) && rows * cols >= 8192 &&
-           (found = find_shortcut(adds, program, &streams[QK_QMUL_MULTIPLIER], plain)))
-    BY_TYPES(.has_shortcut = true);
-  else
-    BY_TYPES(.has_shortcut = false);
+  (plain ? RUN(true, false, __VA_ARGS__) : all_unsigned ? RUN(false, true, __VA_ARGS__) : RUN(false, false, __VA_ARGS__))
+  const qk_stream *multipliers = streams + QK_QMUL_MULTIPLIER;
+  const bool rows_share = !multipliers[0].row_stride && !multipliers[adds].row_stride;
+  if (multipliers->splat) {
+    const bool pays = has_shortcut(adds) && rows_share && rows * cols >= 8192;
+    const shortcut *found = pays ? find_shortcut(adds, program, multipliers, plain) : NULL;
+    return found ? BY_TYPES(BY_SHORTCUT, found) : BY_TYPES(CONSTANT, NULL);
+  }
+  if (!MOST_SPREAD || !rows_share || rows < 8 || cols > MOST_SPREAD) return BY_TYPES(STREAMED, NULL);
+  _Alignas(QK_LINE) float spread[2 * MOST_SPREAD + 1];
+  for (int i = 0; i <= adds; i++) spread_multipliers(spread + i * MOST_SPREAD, multipliers[i].data, cols);
+  BY_TYPES(SPREAD, spread);
 #undef BY_TYPES
 #undef RUN
 }

@@ -149,10 +149,8 @@ static const shortcut *find_shortcut(bool adds, const qk_qmul_program *program, 
   } last;
   float values[2] = {0};
   int32_t question[8] = {0, 0, adds};
-  for (int i = 0; i <= adds; i++) {
-    if (multipliers[i].row_stride) return NULL;
-    memcpy(&values[i], multipliers[i].data, 4), memcpy(&question[i], multipliers[i].data, 4);
-  }
+  for (int i = 0; i <= adds; i++) memcpy(&values[i], multipliers[i].data, 4);
+  memcpy(question, values, sizeof values);
   for (int i = 0; i < 3; i++) question[3 + i] = 2 * program->zero_point[i] + program->is_signed[i];
   if (memcmp(question, last.question, sizeof question)) {
     memcpy(last.question, question, sizeof question);

@@ -62,6 +62,13 @@ QK_INLINE void load_like_centred(const char *floats, vi32 to[4]) {
   v_transpose_squares(4, to);
 }
 
+QK_INLINE vi32 undo_order(vi32 bytes) {
+  const vi32 lane = lane_numbers();
+  return transpose_bytes(permute(bytes, lane % 4 * (LANES / 4) + lane / 4));
+}
+
+QK_INLINE vi32 restore_order(vi32 packed, bool undone) { return undone ? order_four(packed) : transpose_bytes(packed); }
+
 QK_INLINE void centre(vi32 bytes, const side *s, vf32 to[4], bool plain) {
   vf32 earlier = v_float(0x1p23f);
   QK_UNROLL for (int i = 0; i < 4; i++) to[i] = v_byte_as_float(bytes ^ s->flip, i, &earlier) - s->biased_zero_point;
@@ -97,7 +104,7 @@ QK_INLINE vi32 pack_words(vi32 low, vi32 high, const side *s, bool plain) {
 QK_INLINE vi32 pack_result(const vi32 v[4], const side *s, bool plain) {
   vi32 low = MM2(packs_epi32, v[0], v[1]), high = MM2(packs_epi32, v[2], v[3]);
   if (!plain) low = v_add_S16(low, (vi32)s->zero_point), high = v_add_S16(high, (vi32)s->zero_point);
-  return transpose_bytes(pack_words(low, high, s, plain));
+  return pack_words(low, high, s, plain);
 }
 
 #include "shortcuts.inc"
