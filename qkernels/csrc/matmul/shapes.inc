@@ -59,7 +59,7 @@ enum { CODE_OFFSET = 0 };
       .code_offset = kind == BYTES ? CODE_OFFSET : 0, \
       .needs_near_zeros = LOOKS_UP_NIBBLES && kind == FLOATS, \
       .best_rows = BEST_ROWS, \
-      .most_unexpanded_rows = VBYTES == 64 ? 64 : REGISTERS == 32 ? 24 : 10, \
+      .most_unexpanded_rows = VBYTES == 64 ? (kind == FLOATS ? 128 : 64) : REGISTERS == 32 ? 24 : 10, \
       .products_per_nanosecond = 8 * LANES * 4 / PARTS(kind), \
       .lower = lower_##kind, \
       .expand = kind == BYTES ? NULL : expand_##kind, \

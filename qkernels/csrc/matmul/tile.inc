@@ -197,6 +197,10 @@ QK_INLINE int first_single_row(form f) {
   return 0;
 }
 
+// A broadcast into a register competes with unpacking, but one within AVX-512's multiply-add is only a load. Every
+// other row takes that way, which keeps the loads fewer than the products.
+QK_INLINE bool rereads_factors(form f) { return VBYTES == 64 && f.kind == FLOATS && f.source != QK_FROM_EXPANDED; }
+
 #define LANES_OF(r, x) ((const int32_t *)((const char *)(x) + (r) * sizeof(qk_record)))
 #define VECTOR_AT(v) (octet + v / PANEL_VECTORS * panel_stride + v % PANEL_VECTORS * VBYTES)
 
@@ -217,6 +221,11 @@ QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_st
     }
     return;
   }
+  const int32_t *same_x[MOST_VECTORS];
+  if (rereads_factors(f)) EACH_VECTOR {
+      same_x[v] = x;
+      if (v) OPAQUE(same_x[v]);
+    }
   EACH_LANE {
     // Reading the codes again is cheaper than spilling sums to hold them.
     if (f.rows * f.vectors + 3 * f.vectors > REGISTERS - 4) OPAQUE(octet);
@@ -225,7 +234,10 @@ QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_st
     if (first_single_row(f) < f.rows) EACH_VECTOR PIN(w[v]);
     EACH_ROW if (r >= first_single_row(f)) {
       float factor = *(const float *)(LANES_OF(r, x) + lane);
-      EACH_VECTOR multiply_add(f, &sum[r][v], w[v], LANES_OF(r, x) + lane, &factor);
+      EACH_VECTOR {
+        if (v && r % 2 && rereads_factors(f)) factor = *(const float *)(LANES_OF(r, same_x[v]) + lane);
+        multiply_add(f, &sum[r][v], w[v], LANES_OF(r, x) + lane, &factor);
+      }
     }
   }
 }
@@ -387,9 +399,23 @@ QK_INLINE void run_rows(form f, const qk_tile *restrict t, const qk_record *reco
   }
 }
 
+// Fetches a share of the codes that will be expanded next. All at once, most of the requests would be dropped.
+QK_INLINE void prefetch_next_chunk(form f, const qk_tile *t, ptrdiff_t share) {
+  const qk_weights *w = t->weights;
+  const ptrdiff_t end = t->chunk->start + t->chunk->length, per_k = QK_PANEL * w->bits / 8;
+  const char *next =
+      read_part(&w->codes, t->panel + (end < w->k ? 0 : t->panels), 0).line + (end < w->k ? end * per_k : 0);
+  const ptrdiff_t bytes = QK_CHUNK_LANES * 4 / PARTS(f.kind) * per_k;
+  for (ptrdiff_t panel = 0; panel < t->panels; panel++, next += w->codes.panel_stride)
+    for (ptrdiff_t line = share * QK_LINE; line < bytes; line += t->row_tiles * QK_LINE)
+      __builtin_prefetch(next + line, 0, 2);
+}
+
 QK_INLINE void run_row_tiles(form f, const qk_tile *t) {
-  for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows)
+  for (ptrdiff_t row = 0; row < t->row_tiles * f.rows; row += f.rows) {
+    if (f.source == QK_FROM_EXPANDED && f.rows == BEST_ROWS) prefetch_next_chunk(f, t, row / f.rows);
     run_rows(f, t, t->x + row, (totals){t->totals + row * t->totals_stride, t->totals_stride});
+  }
 }
 
 QK_INLINE void run_tile(form f, const qk_tile *t) {
