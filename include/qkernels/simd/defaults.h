@@ -1,7 +1,11 @@
 // Ops built from the rest of the vocabulary. A vocabulary that can do better defines OWN_<OP> and its own.
 #pragma once
 
-#ifndef OWN_SHORT_COPIES
+#ifdef OWN_SHORT_COPIES
+enum { MASKS_LOADS = true };
+#else
+enum { MASKS_LOADS = false };
+
 // Copies up to VBYTES bytes, touching no others, as two pieces that may overlap.
 QK_INLINE void v_copy_short(void *to, const void *from, ptrdiff_t bytes) {
   QK_UNROLL for (int piece = VBYTES / 2; piece; piece /= 2) {

@@ -3,12 +3,6 @@
 // rest.
 #include "qkernels/layout.h"
 
-#ifdef OWN_SHORT_COPIES
-enum { MASKS_LOADS = 1 };
-#else
-enum { MASKS_LOADS = 0 };
-#endif
-
 enum { BY_ELEMENT, BY_ROW, BY_SPLAT, BY_TRANSPOSING, BY_PICKING };
 
 // A pitch is a stride on the dense side.
@@ -110,26 +104,35 @@ QK_INLINE void prefetch_columns(const char *column, int count, ptrdiff_t stride,
       __builtin_prefetch(column + QK_MIN(line, bytes - 1), 0, 2);
 }
 
+// Down a few columns; the last block overlaps the one before.
+QK_INLINE void transpose_strip(int size, bool wide, char *to, ptrdiff_t pitch, const char *from, ptrdiff_t col_stride,
+                               ptrdiff_t rows) {
+  const int side = 16 / size, height = wide ? side : VBYTES / size;
+  for (ptrdiff_t left = rows - height;;) {
+    wide ? transpose_wide_block(size, to, pitch, from, col_stride)
+         : transpose_block(size, to, pitch, from, col_stride, side, height);
+    if (!left) return;
+    const ptrdiff_t step = QK_MIN(left, height);
+    left -= step, to += step * pitch, from += step * size;
+  }
+}
+
 QK_INLINE void transpose_plane(int size, const loops *restrict l, char *dense, const char *strided) {
   const int side = 16 / size, height = VBYTES / size;
   const ptrdiff_t pitch = l->row_stride < 0 ? -l->row_pitch : l->row_pitch;
   if (l->row_stride < 0) strided += (l->rows - 1) * l->row_stride, dense -= (l->rows - 1) * pitch;
-  // The last blocks overlap earlier ones.
-#define EACH_BLOCK(width, height, function, ...) \
+#define EACH_STRIP(wide, width, height) \
   if (l->cols >= width && l->rows >= height) { \
-    for (ptrdiff_t next_col = 0; next_col < l->cols; next_col += width) { \
-      if (l->far) prefetch_columns(strided + (next_col + 32) * l->col_stride, width, l->col_stride, l->rows * size); \
-      for (ptrdiff_t next_row = 0; next_row < l->rows; next_row += height) { \
-        const ptrdiff_t col = QK_MIN(next_col, l->cols - width), row = QK_MIN(next_row, l->rows - height); \
-        function(size, dense + row * pitch + col * size, pitch, strided + col * l->col_stride + row * size, \
-                 l->col_stride, ##__VA_ARGS__); \
-      } \
+    for (ptrdiff_t next = 0; next < l->cols; next += width) { \
+      const ptrdiff_t col = QK_MIN(next, l->cols - width); \
+      if (l->far) prefetch_columns(strided + (next + 32) * l->col_stride, width, l->col_stride, l->rows * size); \
+      transpose_strip(size, wide, dense + col * size, pitch, strided + col * l->col_stride, l->col_stride, l->rows); \
     } \
     return; \
   }
-  if (VBYTES > 16) EACH_BLOCK(height, side, transpose_wide_block)
-  EACH_BLOCK(side, height, transpose_block, side, height)
-#undef EACH_BLOCK
+  if (VBYTES > 16) EACH_STRIP(true, height, side)
+  EACH_STRIP(false, side, height)
+#undef EACH_STRIP
   for (ptrdiff_t col = 0; col < l->cols; col += side)
     for (ptrdiff_t row = 0; row < l->rows; row += height) {
       char block[VBYTES][16];
