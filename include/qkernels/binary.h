@@ -151,6 +151,7 @@ typedef struct qk_binary_kernels {
   qk_kernel *fused;  // runs one that has a loop of its own
   const qk_fused_loops *loops;
   int vector_bytes;
+  bool masks_loads;
   qk_kernel *groups;  // runs one as a job's `short_rows`
   qk_kernel *scan;    // updates a qk_scan from stream 0
   // Takes a qk_type. Streams 1 and 2 accumulate the float32 bits of stream 0 by signed and by unsigned maximum.

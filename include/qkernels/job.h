@@ -54,6 +54,7 @@ typedef struct {
   // Unless 0, the kernel is a fused loop with this many elements in a vector. Unless in place, it aligns long rows
   // by itself and ends a row cheaply. It can stream some rows only.
   int fused_lanes;
+  bool masks;  // that loop also takes rows of under a vector
   bool packs;  // that loop stores several vectors as one, so it gains little from taking fewer
   // Unless 0: the kernel can take several planes of rows at once, in which only this operand and the result differ.
   int planes_input;

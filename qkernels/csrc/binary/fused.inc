@@ -18,6 +18,7 @@ typedef struct {
   int apart;  // lanes from one vector of a block to the next; 0 makes them equal, so that just one is computed
   bool is_splat;
   int32_t ahead;
+  ptrdiff_t masked;  // unless 0, the bytes of a vector that may be read
 } cursor;
 
 QK_INLINE cursor start(const qk_stream *stream, ptrdiff_t row, int size, bool is_splat, const float *factors) {
@@ -27,11 +28,14 @@ QK_INLINE cursor start(const qk_stream *stream, ptrdiff_t row, int size, bool is
 }
 
 // A well-predicted branch per step costs less than addressing by a stride that the compiler does not know.
-QK_INLINE cursor known(cursor c, bool is_splat, int apart) { return c.is_splat = is_splat, c.apart = apart, c; }
+QK_INLINE cursor known(cursor c, bool is_splat, int apart, ptrdiff_t masked) {
+  return c.is_splat = is_splat, c.apart = apart, c.masked = masked, c;
+}
 
 #define X(type, size, ...) \
   QK_INLINE vi32 read_##type(cursor c, ptrdiff_t col, int i) { \
     if (size == 4 && c.is_splat) return c.splat; \
+    if (c.masked) return v_load_short(c.at + col * c.width, c.masked); \
     const vi32 splat[2] = {c.splat, c.splat}; \
     return load_lanes(c.is_splat ? (const char *)splat : c.at + col * c.width + i * c.apart * size, QK_##type); \
   } \
@@ -118,22 +122,23 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
   }
 #define APPLY(k, step) \
   if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
-  __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true, apart), col, &q) \
-                                     : step_##step(value, known(c##k, false, apart), col, &q); \
+  __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true, apart, masked), col, &q) \
+                                     : step_##step(value, known(c##k, false, apart, masked), col, &q); \
   if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
 #define PREFETCH(k, step) \
   if (c##k.ahead && !c##k.is_splat) qk_prefetch_stream(c##k.at + col * SIZE_OF_##step + c##k.ahead, block * SIZE_OF_##step, out.relay);
-#define COMPUTE(lanes_apart, ...) \
+#define COMPUTE(lanes_apart, bytes, ...) \
   const int apart = lanes_apart; \
+  const ptrdiff_t masked = bytes; \
   bool top_halves = false; \
   EACH_STEP(APPLY, __VA_ARGS__)
 #define RUN_BLOCK(past_cache, to, ...) \
-  COMPUTE(LANES, __VA_ARGS__) \
+  COMPUTE(LANES, 0, __VA_ARGS__) \
   store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves);
-#define RUN_VECTOR(to, ...) \
-  COMPUTE(0, __VA_ARGS__) \
+#define RUN_VECTOR(to, short_bytes, ...) \
+  COMPUTE(0, short_bytes, __VA_ARGS__) \
   const vi32 packed = pack_vector(value, QK_##to, top_halves); \
-  memcpy(result + col * size, &packed, lanes * size);
+  masked ? v_store_short(result + col * size, packed, masked) : (void)memcpy(result + col * size, &packed, lanes * size);
 
 // In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
 #define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)
@@ -141,6 +146,7 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
 
 // In long rows, blocks start on a vector boundary of the wider of the result and the load. Single vectors, which may
 // overlap, do the elements before and after the blocks. The inner loop goes on to any rows that start alike.
+// Only narrow loops take rows of under a vector, and only where loads can be masked.
 #define DEFINE(from, to, ...) \
   QK_INLINE void NAME(from, to##_rows, __VA_ARGS__)(const qk_program *program, qk_stream *streams, ptrdiff_t rows, \
                                                     ptrdiff_t cols, bool splats) { \
@@ -172,6 +178,11 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
         if (out.ahead) qk_prefetch_all(result + col * size + out.ahead, block * size); \
         RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
       } \
+      for (; IS_NARROW(from) && MASKS_LOADS && cols > 0 && cols < lanes; rows--, result += out.row_stride) { \
+        RUN_VECTOR(to, cols * size, from, __VA_ARGS__) \
+        if (!rows) return; \
+        EACH_STEP(ADVANCE, from, __VA_ARGS__) \
+      } \
       for (;; rows--, result += out.row_stride, col = head) { \
         if (col < end) { \
           do { \
@@ -180,7 +191,7 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
         } \
         for (ptrdiff_t next = ends; next < cols; next += lanes) { \
           col = next < end ? next - ends : QK_MIN(next, cols - lanes); \
-          RUN_VECTOR(to, from, __VA_ARGS__) \
+          RUN_VECTOR(to, 0, from, __VA_ARGS__) \
         } \
         if (!rows || !rows_are_alike) break; \
         EACH_STEP(ADVANCE, from, __VA_ARGS__) \

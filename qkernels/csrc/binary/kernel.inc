@@ -128,11 +128,12 @@ static void run_fused_padded(const qk_program *program, qk_stream *streams, ptrd
 static void run_fused(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_program *program = code;
   const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2, ragged = cols & (lanes - 1);
-  const ptrdiff_t rest = ragged && (cols < lanes || streams[0].in_place) ? ragged : 0;
+  const bool needs_padding = cols < lanes ? !MASKS_LOADS || program->lane_bytes == 4 : streams[0].in_place;
+  const ptrdiff_t rest = needs_padding ? ragged : 0;
   if (rest) run_fused_padded(program, streams, rows, cols - rest, rest, lanes);
   if (cols > rest) program->fused.loop(program, streams, rows, cols - rest);
 }
 
 extern const qk_fused_loops LOOPS;
-const qk_binary_kernels KERNELS = {run_chain,  run_fused, &LOOPS,       VBYTES,
+const qk_binary_kernels KERNELS = {run_chain,  run_fused, &LOOPS,       VBYTES,    MASKS_LOADS,
                                    run_groups, run_scan,  run_extremes, fit_ranges};

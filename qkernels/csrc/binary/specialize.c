@@ -154,6 +154,7 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   job->kernel = fused ? backend->binary->fused : backend->binary->chain;
   job->fused_lanes = fused ? backend->binary->vector_bytes / chain->program.lane_bytes : 0;
   job->packs = qk_size(job->operands[0].type) < chain->program.lane_bytes;
+  job->masks = narrowed && backend->binary->masks_loads;
   job->program = &chain->program;
   job->program_bytes = sizeof chain->program;
   job->nanoseconds = 0;
