@@ -76,7 +76,7 @@ void qk_choose_caching(qk_plan *plan, const qk_runtime *runtime) {
 // A lone thread cuts up a job that is a few times its second-level cache, so that it can start at either end.
 ptrdiff_t qk_count_tasks(const qk_plan *plan) {
   const ptrdiff_t moved = plan->moved;
-  if (plan->threads == 1 && !plan->job->reduces && moved > 7 * NEAR_BYTES / 4 && moved < 16 * NEAR_BYTES)
+  if (plan->threads == 1 && !plan->job->reduces && moved > 11 * NEAR_BYTES / 8 && moved < 16 * NEAR_BYTES)
     return qk_ceil_div(moved, NEAR_BYTES);
   return qk_tasks_for(plan->threads, plan->nanoseconds);
 }

@@ -126,7 +126,8 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
                                      : step_##step(value, known(c##k, false, apart, masked), col, &q); \
   if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
 #define PREFETCH(k, step) \
-  if (c##k.ahead && !c##k.is_splat) qk_prefetch_stream(c##k.at + col * SIZE_OF_##step + c##k.ahead, block * SIZE_OF_##step, out.relay);
+  if (c##k.ahead && !c##k.is_splat) \
+    qk_prefetch_stream(c##k.at + col * SIZE_OF_##step + c##k.ahead, block * SIZE_OF_##step, out.relay);
 #define COMPUTE(lanes_apart, bytes, ...) \
   const int apart = lanes_apart; \
   const ptrdiff_t masked = bytes; \
@@ -138,7 +139,8 @@ QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
 #define RUN_VECTOR(to, short_bytes, ...) \
   COMPUTE(0, short_bytes, __VA_ARGS__) \
   const vi32 packed = pack_vector(value, QK_##to, top_halves); \
-  masked ? v_store_short(result + col * size, packed, masked) : (void)memcpy(result + col * size, &packed, lanes * size);
+  masked ? v_store_short(result + col * size, packed, masked) \
+         : (void)memcpy(result + col * size, &packed, lanes * size);
 
 // In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
 #define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)

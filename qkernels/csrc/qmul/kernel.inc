@@ -74,7 +74,8 @@ QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams,
   const ptrdiff_t lhs_step = VBYTES * input[0].step, rhs_step = VBYTES * input[1].step;
   ptrdiff_t col = 0;
 #define ADVANCE col += VBYTES, lhs += lhs_step, rhs += rhs_step
-#define COMPUTE compute(is, c, v_load_once(lhs), v_load_once(rhs), (const char *[]){factors[0] + 4 * col, factors[1] + 4 * col})
+#define COMPUTE \
+  compute(is, c, v_load_once(lhs), v_load_once(rhs), (const char *[]){factors[0] + 4 * col, factors[1] + 4 * col})
   // So much arithmetic per line keeps the CPU from reaching far ahead by itself, even within the caches.
   const ptrdiff_t lhs_ahead = input[0].ahead ? input[0].ahead : 1024,
                   rhs_ahead = input[1].ahead ? input[1].ahead : 1024;
@@ -138,7 +139,9 @@ QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams
 #define RUN(plain, all_unsigned, scaling, prepared) \
   run_rows((variant){adds, plain, all_unsigned, scaling}, program, streams, rows, cols, prepared)
 #define BY_TYPES(...) \
-  (plain ? RUN(true, false, __VA_ARGS__) : all_unsigned ? RUN(false, true, __VA_ARGS__) : RUN(false, false, __VA_ARGS__))
+  (plain          ? RUN(true, false, __VA_ARGS__) \
+   : all_unsigned ? RUN(false, true, __VA_ARGS__) \
+                  : RUN(false, false, __VA_ARGS__))
   const qk_stream *multipliers = streams + QK_QMUL_MULTIPLIER;
   const bool rows_share = !multipliers[0].row_stride && !multipliers[adds].row_stride;
   if (multipliers->splat) {
