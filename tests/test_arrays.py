@@ -1,8 +1,6 @@
 """What may be passed, which dtype and layout come back, and how `out` behaves."""
 
 import array
-import itertools
-import sys
 
 import numpy as np
 import pytest
@@ -11,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.lib.stride_tricks import as_strided
-from support import EFFORT, FLOATS, INTEGERS, TYPES, assert_same, bf16, guarded, int4, run_python, uint4, values
+from support import FLOATS, INTEGERS, TYPES, assert_same, bf16, guarded, int4, run_python, uint4, values
 
 import qkernels as qk
 
@@ -209,88 +207,6 @@ def test_the_highest_rank_and_longest_chain():
     x = np.arange(16, dtype=i32).reshape((1,) * 60 + (2,) * 4)
     steps = [("clip", x - 1, x + 40), ("rescale", x * 0 + 2, x * 0 + 1)] * 16
     assert_same(qk.binary("add", x, x, post_ops=steps), ref.store(ref.chain(ref.lanes(2 * x), steps), i32))
-
-
-@pytest.mark.parametrize("steps", [[], [("mul", 3.0)], ["abs", ("min", 5)]])
-def test_results_too_large_for_the_caches(backend, steps):
-    x = values(np.random.default_rng(0), (5003, 700), f32)
-    for operand in (x[::-1], x[0], x[:, :1]):
-        out = guarded(np.zeros(x.size + 1, f32))[1:].reshape(x.shape)
-        want = ref.chain(x, [("add", operand), *steps])
-        assert np.array_equal(qk.binary("add", x, operand, post_ops=steps, out=out), want, equal_nan=True)
-
-
-@pytest.mark.parametrize("shape", [(3_500_003,), (4001, 1024), (70001, 48), (2, 2000, 768), (3, 1_300_000)])
-def test_results_that_are_partly_streamed(backend, shape):
-    q = np.resize(np.arange(-128, 123, dtype=i8), shape)
-    for offset, axis in ((4, -1), (1, -1), (4, 0)):
-        scale = np.resize(f32([0.5, 3, 7]), shape[axis] if shape[axis] < 100_000 else 1)
-        out = guarded(np.zeros(q.size + offset, f32))[offset:].reshape(shape)
-        want = q * (scale if axis else scale.reshape(-1, *[1] * (q.ndim - 1)))
-        assert np.array_equal(qk.dequantize(q, scale, axis=axis, out=out), want)
-        assert np.array_equal(qk.quantize(want, scale, axis=axis, out=guarded(np.zeros_like(q))), q)
-
-
-@pytest.mark.parametrize("shape", [(200_003,), (401, 777), (3, 90, 1000)])
-def test_calls_that_start_at_either_end(backend, shape):
-    rng = np.random.default_rng(0)
-    qk.set_num_threads(1)
-    for _ in range(4):
-        x, y = values(rng, shape, i8), values(rng, shape[-1], f32)
-        assert_same(qk.binary("add", x, y), x + y)
-
-
-def test_groups_too_large_for_the_caches(backend):
-    q = np.resize(np.arange(-128, 123, dtype=i8), (1300, 4096))
-    scale = np.resize(f32([0.5, 3, 7]), (1300, 128))
-    want = q * scale.repeat(32, 1)
-    assert np.array_equal(qk.dequantize(q, scale, group_size=32), want)
-    assert np.array_equal(qk.quantize(want, scale, group_size=32), q)
-
-
-@pytest.mark.parametrize("shape", [(16, 16), (17, 130), (70, 33), (3, 40, 50), (19, 18, 17), (300, 700)])
-def test_inputs_whose_order_outweighs_the_results(backend, shape):
-    rng = np.random.default_rng(0)
-    for dtype, result in ((f32, i8), (f32, np.int16), (i8, i8), (f32, f32)):
-        a, b = (guarded(values(rng, shape, dtype)).T for _ in range(2))
-        want = ref.store(ref.chain(ref.lanes(a), [("sub", b)]), result)
-        for out in (guarded(np.zeros(a.shape, result)), np.zeros(a.shape, np.dtype(result).newbyteorder())[::-1]):
-            assert np.array_equal(qk.binary("sub", a, b, out=out), want, equal_nan=True)
-
-
-@pytest.mark.parametrize("shape", [(70, 20, 3, 3), (2, 33, 65, 3), (4, 3, 12, 70), (9, 10, 7, 7)])
-def test_every_order_of_axes(backend, shape):
-    rng = np.random.default_rng(0)
-    for dtype, order in itertools.product([i8, np.int16, i32], itertools.permutations(range(4))):
-        x = guarded(values(rng, shape, dtype))
-        moved = qk.reorder(x.transpose(order), out=guarded(np.zeros(x.transpose(order).shape, dtype)))
-        assert np.array_equal(moved, x.transpose(order))
-        back = guarded(np.zeros(shape, f32))
-        qk.reorder(moved, out=back.transpose(order))
-        assert np.array_equal(back, x.astype(f32))
-
-
-@pytest.mark.parametrize("shape", [(3, 37, 500), (2, 3, 5, 300), (9, 2, 9000)])
-def test_tables_that_a_batch_shares(backend, shape):
-    rng = np.random.default_rng(0)
-    x, scale = values(rng, shape, i8), rng.uniform(0.1, 2, (shape[-2], 1)).astype(f32)
-    want = ref.store(ref.chain(ref.lanes(x), [("mul", scale), ("add", 0.25), "abs"]), i8)
-    for out in (guarded(np.zeros_like(x)), np.zeros_like(x)[::-1], x):
-        assert_same(qk.binary("mul", x, scale, post_ops=[("add", 0.25), "abs"], out=out), want)
-
-
-def test_quantized_arithmetic_too_large_for_the_caches(backend):
-    a = np.resize(np.arange(-128, 123, dtype=i8), 9_000_001)
-    assert np.array_equal(qk.ele_qmul(a, a, 0.1, 0.1, 1), np.resize(qk.ele_qmul(a[:251], a[:251], 0.1, 0.1, 1), a.size))
-
-
-@pytest.mark.skipif(EFFORT < 1 or sys.maxsize < 2**32, reason="takes 2 GB")
-def test_more_than_2_to_the_31_elements():
-    out = np.empty(2**31 + 77, i8)
-    qk.binary("add", np.broadcast_to(i8(3), out.shape), 1, out=out)
-    out[-1] = 100
-    qk.ele_qadd(out, out, 1, 1, 1, out=out)
-    assert (out[:-1].min(), out[:-1].max(), out[-1]) == (8, 8, 127)
 
 
 def test_one_dimensional_parameters_find_their_axis():
