@@ -8,7 +8,7 @@ enum { QK_BOX_RANK = 12, QK_BOX_SLACK = 2 * QK_LINE };
 typedef struct {
   int ndim, size;
   bool swapped, is_result;
-  bool far;  // the job is too large for the caches
+  bool far;  // the job crowds the caches
   ptrdiff_t extent[QK_BOX_RANK], stride[QK_BOX_RANK];
   ptrdiff_t low, high;  // the operand's bytes, from its base; an empty range if it has gaps
   // Set by `prepare`.

@@ -256,7 +256,7 @@ ptrdiff_t qk_describe_box(qk_box *box, const qk_plan *plan, int operand) {
   box->size = size(plan, operand);
   box->swapped = plan->job->operands[operand].swapped;
   box->is_result = operand == 0 && !plan->job->reduces;
-  box->far = plan->far;
+  box->far = crowds_cache(plan);
   find_gapless_range(box, plan, operand);
   int last = -1;
   ptrdiff_t extent = 1;

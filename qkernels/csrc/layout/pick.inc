@@ -75,7 +75,11 @@ QK_INLINE void pick_runs(const qk_box *box, const loops *restrict l, char *dense
   } while (0)
   // Where a window would leave the array, elements go singly.
   const ptrdiff_t last = l->rows - steps, stride = l->row_stride, pitch = l->row_pitch;  // the last vector overlaps
+  // No hardware prefetcher follows short planes that run one way and succeed each other the other way.
+  const ptrdiff_t reach = l->rows * stride,
+                  prefetched = l->far && reach < 0 && reach > -8192 && l->plane_stride > 0 ? -reach : 0;
   EACH_PLANE {
+    qk_prefetch_all(strided + 2 * l->plane_stride - prefetched, prefetched);
     if (INSIDE(strided) && INSIDE(strided + last * stride)) {
       for (ptrdiff_t step = 0; step < last; step += steps) PICK(dense + step * pitch, strided + step * stride);
       PICK(dense + last * pitch, strided + last * stride);
