@@ -38,7 +38,7 @@ cdef extern from "qkernels/job.h" nogil:
         float nanoseconds
         bint reduces, new_result
         ptrdiff_t copy_stride, group_size
-        int group_back, ndim, count
+        int group_back, ndim, count, shortest_row
         ptrdiff_t shape[QK_MAX_RANK]
         qk_array operands[QK_MAX_OPERANDS]
     void qk_job_init(qk_job *)

@@ -22,6 +22,7 @@ cdef enum Operation:
 
 cdef enum:
     LHS = 1, RHS = 2
+    SHORTEST_ROW = 48  # with a multiplier of its own, that need not be repeated for each element
     MOST_FOLDED = 1 << 16  # multipliers; more are computed on the fly, to bound memory
 
 # first [* second] / divisor, perhaps negated. `folded` is the slot of the values, if they were computed ahead.
@@ -173,6 +174,7 @@ cdef object run(str op, Operation operation, lhs, rhs, lhs_scale, rhs_scale, res
     for i in range(count):
         job.operands[QK_QMUL_MULTIPLIER + i] = job.operands[m[i].folded]
     job.count, job.nanoseconds = QK_QMUL_MULTIPLIER + count, 0.03
+    job.shortest_row = SHORTEST_ROW if job.operands[QK_QMUL_MULTIPLIER].ndim else 0
     job.program, job.program_bytes = &program, sizeof(program)
     job.kernel = call.runtime.backend.qmul.multiply if operation == MULTIPLY else call.runtime.backend.qmul.add
     return call.run("qmul" if operation == MULTIPLY else "qadd")

@@ -54,8 +54,9 @@ typedef struct {
   // Unless 0, the kernel is a fused loop with this many elements in a vector. Unless in place, it aligns long rows
   // by itself and ends a row cheaply. It can stream some rows only.
   int fused_lanes;
-  bool masks;  // that loop also takes rows of under a vector
   bool packs;  // that loop stores several vectors as one, so it gains little from taking fewer
+  // Unless 0, rows of this many elements that fill no such vector are still faster as they are than staged.
+  int shortest_row;
   // Unless 0: the kernel can take several planes of rows at once, in which only this operand and the result differ.
   int planes_input;
   ptrdiff_t copy_stride;
@@ -70,7 +71,7 @@ QK_INLINE void qk_job_init(qk_job *job) {
   job->reduces = job->new_result = false;
   job->short_rows = NULL;
   job->copy_stride = job->group_size = 0;
-  job->ndim = job->count = job->planes_input = job->fused_lanes = 0;
+  job->ndim = job->count = job->planes_input = job->fused_lanes = job->shortest_row = 0;
 }
 
 QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {

@@ -49,9 +49,8 @@ static bool takes_rows_as_they_are(const qk_plan *plan) {
     if (access_over(plan, 0, i) == QK_STAGED) return false;
     if (access_over(plan, 1, i) == QK_STAGED && stride(plan, 1, i)) staged_bytes += size(plan, i);
   }
-  if (job->planes_input) return staged_bytes && cols >= SHORTEST_RUN / 2;  // staged parameters would rule out tables
-  if (cols < lanes) return job->masks && staged_bytes && 8 * cols > 5 * lanes;
-  if (!lanes || plan->in_place) return false;
+  if (!lanes || cols < lanes) return staged_bytes && job->shortest_row && cols >= job->shortest_row;
+  if (plan->in_place) return false;
   const ptrdiff_t lone_vectors = qk_ceil_div(cols % (4 * lanes), lanes), overlap = -cols & (lanes - 1);
   return STAGING_NANOSECONDS * (float)(staged_bytes * cols) >
          ROW_NANOSECONDS + PACKING_NANOSECONDS * (float)(job->packs * lone_vectors) + job->nanoseconds * (float)overlap;

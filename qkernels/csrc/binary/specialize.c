@@ -143,6 +143,7 @@ static bool tabulate(qk_chain *chain, const qk_backend *backend, int cost) {
   chain->program.lookup = lookup;
   job->kernel = backend->lookup->run;
   job->fused_lanes = 0;
+  job->shortest_row = 128;  // staged parameters would rule out tables
   job->planes_input = lookup.input;
   job->nanoseconds = nanoseconds_per_element(chain, QK_MIN(cost, 2 * backend->lookup->cost));
   return true;
@@ -154,7 +155,7 @@ const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend) {
   job->kernel = fused ? backend->binary->fused : backend->binary->chain;
   job->fused_lanes = fused ? backend->binary->vector_bytes / chain->program.lane_bytes : 0;
   job->packs = qk_size(job->operands[0].type) < chain->program.lane_bytes;
-  job->masks = narrowed && backend->binary->masks_loads;
+  job->shortest_row = narrowed && backend->binary->masks_loads ? job->fused_lanes * 2 / 3 : 0;
   job->program = &chain->program;
   job->program_bytes = sizeof chain->program;
   job->nanoseconds = 0;

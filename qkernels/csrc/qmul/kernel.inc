@@ -74,8 +74,12 @@ QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams,
   const ptrdiff_t lhs_step = VBYTES * input[0].step, rhs_step = VBYTES * input[1].step;
   ptrdiff_t col = 0;
 #define ADVANCE col += VBYTES, lhs += lhs_step, rhs += rhs_step
-#define COMPUTE \
-  compute(is, c, v_load_once(lhs), v_load_once(rhs), (const char *[]){factors[0] + 4 * col, factors[1] + 4 * col})
+#define COMPUTE_AT(further) \
+  compute(is, c, v_load_once(lhs + (further) * input[0].step), v_load_once(rhs + (further) * input[1].step), \
+          (const char *[]){factors[0] + 4 * (col + (further)), factors[1] + 4 * (col + (further))})
+  // Without masks a short vector is slow, so the last one overlaps. It is read first, in case this is in place.
+  const bool overlaps = !MASKS_LOADS && is.scaling != SPREAD && cols > VBYTES && cols % VBYTES;
+  const vi32 overlapping = overlaps ? COMPUTE_AT(cols - VBYTES) : v_int(0);
   // So much arithmetic per line keeps the CPU from reaching far ahead by itself, even within the caches.
   const ptrdiff_t lhs_ahead = input[0].ahead ? input[0].ahead : 1024,
                   rhs_ahead = input[1].ahead ? input[1].ahead : 1024;
@@ -84,16 +88,17 @@ QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams,
   for (; col + 2 * VBYTES <= cols; ADVANCE) { \
     qk_prefetch_stream(lhs + lhs_ahead, 2 * VBYTES, relay); \
     qk_prefetch_stream(rhs + rhs_ahead, 2 * VBYTES, relay); \
-    const vi32 earlier = COMPUTE; \
+    const vi32 earlier = COMPUTE_AT(0); \
     ADVANCE; \
-    const vi32 later = COMPUTE; \
+    const vi32 later = COMPUTE_AT(0); \
     store(result + col - VBYTES, earlier), store(result + col, later); \
   }
   if (qk_streams_row(&streams[QK_QMUL_RESULT], result)) RUN_PAIRS(v_stream, streams->relay)
   RUN_PAIRS(v_store, 0)
-  if (col + VBYTES <= cols) v_store(result + col, COMPUTE), ADVANCE;
+  if (col + VBYTES <= cols) v_store(result + col, COMPUTE_AT(0)), ADVANCE;
+  if (overlaps) return v_store(result + cols - VBYTES, overlapping);
 #undef RUN_PAIRS
-#undef COMPUTE
+#undef COMPUTE_AT
 #undef ADVANCE
   const ptrdiff_t rest = cols - col;
   if (!rest) return;
