@@ -10,7 +10,7 @@ from support import EFFORT, assert_same, guarded, values
 
 import qkernels as qk
 
-f32, f16, i8, u8 = np.float32, np.float16, np.int8, np.uint8
+f32, f16, i8, u8, i32 = np.float32, np.float16, np.int8, np.uint8, np.int32
 
 
 @pytest.mark.parametrize("steps", [[], [("mul", 3.0)], ["abs", ("min", 5)]])
