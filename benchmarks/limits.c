@@ -9,7 +9,16 @@
 #include "qkernels/simd/scalar.h"
 #endif
 
-QK_INLINE vi32 read_streams(const char *from, long bytes, int streams, int ahead) {
+// Each loop takes `bytes`, a multiple of 4096, in one of these ways, and repeats that. It returns false, at once, for a
+// way that it does not have. A relay prefetches through the second-level cache.
+enum { CACHED, STREAMED, PREFETCHED, RELAYED, IN_TURNS, BY_LIBC };
+
+QK_INLINE void prefetch(const char *line, int way, int ahead) {
+  if (way == RELAYED) __builtin_prefetch(line + 1536, 0, 2);
+  if (way == RELAYED || way == PREFETCHED) __builtin_prefetch(line + (way == RELAYED ? 384 : ahead));
+}
+
+QK_INLINE vi32 read_streams(const char *from, long bytes, int streams, int way) {
   vi32 seen[4] = {0};
   const long length = bytes / streams,
              skew = length < 65536 ? 0 : 5 * QK_LINE;  // keeps streams in different cache sets
@@ -17,30 +26,30 @@ QK_INLINE vi32 read_streams(const char *from, long bytes, int streams, int ahead
     for (int s = 0; s < streams; s++) {
       const char *block = from + s * (length + skew) + at;
       QK_UNROLL for (int i = 0; i < 4; i++) {
-        if (ahead && i * VBYTES % QK_LINE == 0) __builtin_prefetch(block + i * VBYTES + ahead);
+        if (i * VBYTES % QK_LINE == 0) prefetch(block + i * VBYTES, way, 1536);
         seen[i] ^= v_load(block + i * VBYTES);
       }
     }
   return seen[0] ^ seen[1] ^ seen[2] ^ seen[3];
 }
 
-// Each takes `bytes`, a multiple of 4096, in one of these ways, and repeats that.
-enum { CACHED, STREAMED, PREFETCHED_AND_STREAMED, IN_TURNS, BY_LIBC };
-
-void read_memory(char *memory, long bytes, int way, long repeats) {
+bool read_memory(char *memory, long bytes, int way, long repeats) {
+  if (way > RELAYED) return false;
   while (repeats--)
-    v_store(memory, way == CACHED ? read_streams(memory, bytes, 1, 0)
-                    : way % 2     ? read_streams(memory, bytes, 4, 1536)
-                                  : read_streams(memory, bytes, 8, 1536));
+    v_store(memory, way == CACHED       ? read_streams(memory, bytes, 1, CACHED)
+                    : way == STREAMED   ? read_streams(memory, bytes, 4, STREAMED)
+                    : way == PREFETCHED ? read_streams(memory, bytes, 4, PREFETCHED)
+                                        : read_streams(memory, bytes, 8, RELAYED));
+  return true;
 }
 
-// A block reads `reads` lines and writes `writes`.
+// A block reads `reads` lines and writes `writes`; unless CACHED, around the caches.
 QK_INLINE void move_blocks(char *to, const char *from, long first, long end, int way, int reads, int writes) {
   from += first * reads * QK_LINE, to += first * writes * QK_LINE;
   QK_UNROLL_4 for (long block = first; block < end; block++, from += reads * QK_LINE, to += writes * QK_LINE) {
     vi32 seen = v_int(1);
     QK_UNROLL for (int at = 0, size = reads * QK_LINE; at < size; at += VBYTES) {
-      if (way == PREFETCHED_AND_STREAMED && at % QK_LINE == 0) __builtin_prefetch(from + at + 6144);
+      if (at % QK_LINE == 0) prefetch(from + at, way, 6144);
       seen += v_load(from + at);
     }
     QK_UNROLL for (int at = 0, size = writes * QK_LINE; at < size; at += VBYTES) way ? v_stream(to + at, seen)
@@ -51,10 +60,10 @@ QK_INLINE void move_blocks(char *to, const char *from, long first, long end, int
 QK_INLINE void mix(char *from, long bytes, int way, int reads, int writes) {
   const long blocks = bytes / QK_LINE / (reads + writes), turn = 64 / writes;
   char *to = from + blocks * reads * QK_LINE + 5 * QK_LINE;
-  if (way == BY_LIBC && !reads) return (void)memset(to, 1, bytes);
-  if (way == BY_LIBC && reads == writes) return (void)memcpy(to, from, bytes / 2);
+  if (way == BY_LIBC) return (void)(reads ? memcpy(to, from, bytes / 2) : memset(to, 1, bytes));
   if (way == STREAMED) return move_blocks(to, from, 0, blocks, STREAMED, reads, writes);
-  if (way == PREFETCHED_AND_STREAMED) return move_blocks(to, from, 0, blocks, PREFETCHED_AND_STREAMED, reads, writes);
+  if (way == PREFETCHED) return move_blocks(to, from, 0, blocks, PREFETCHED, reads, writes);
+  if (way == RELAYED) return move_blocks(to, from, 0, blocks, RELAYED, reads, writes);
   const long turns = way == IN_TURNS ? blocks / turn / 3 : 0;  // the last third is streamed
   for (long i = 0; i < turns; i++) {
     move_blocks(to, from, 2 * i * turn, 2 * (i + 1) * turn, CACHED, reads, writes);
@@ -64,8 +73,10 @@ QK_INLINE void mix(char *from, long bytes, int way, int reads, int writes) {
 }
 
 #define MIX(name, reads, writes) \
-  void name##_memory(char *memory, long bytes, int way, long repeats) { \
+  bool name##_memory(char *memory, long bytes, int way, long repeats) { \
+    if (reads ? way == BY_LIBC && reads != writes : way == PREFETCHED || way == RELAYED) return false; \
     for (; repeats--; v_fence()) mix(memory, bytes, way, reads, writes); \
+    return true; \
   }
 MIX(mix_4_1, 4, 1)
 MIX(mix_2_1, 2, 1)

@@ -14,7 +14,7 @@ from jobs import Binary, Convert, Job, Matmul, QBinary
 
 HERE = Path(__file__).parent
 LEVELS = {"L1": 24 << 10, "L2": 512 << 10, "L3": 8 << 20, "memory": 512 << 20}  # bytes that typically fit
-WAYS = 5  # in limits.c
+WAYS = 6  # in limits.c
 MIXES = {"read": (1, 0), "mix_4_1": (4, 1), "mix_2_1": (2, 1), "copy": (1, 1), "mix_1_4": (1, 4), "write": (0, 1)}
 
 
@@ -36,11 +36,12 @@ def _memory() -> np.ndarray:
 @functools.cache
 def _rate(kind: str, size: int) -> float:
     loop, repeats = getattr(_loops(), f"{kind}_memory"), max(1, (64 << 20) // size)
+    loop.restype = ctypes.c_bool
     calls = [
         functools.partial(loop, _memory().ctypes, ctypes.c_long(size), way, ctypes.c_long(repeats))
         for way in range(WAYS)
     ]
-    return size * repeats / min(np.median(timeit.repeat(call, number=1, repeat=5)) for call in calls)
+    return size * repeats / min(np.median(timeit.repeat(call, number=1, repeat=5)) for call in calls if call())
 
 
 def bandwidth(kind: str, size: int) -> float:
