@@ -222,10 +222,10 @@ QK_INLINE void sum_octet(form f, sums sum, const char *octet, ptrdiff_t panel_st
     return;
   }
   const int32_t *same_x[MOST_VECTORS];
-  if (rereads_factors(f)) EACH_VECTOR {
-      same_x[v] = x;
-      if (v) OPAQUE(same_x[v]);
-    }
+  EACH_VECTOR {
+    same_x[v] = x;
+    if (v && rereads_factors(f)) OPAQUE(same_x[v]);
+  }
   EACH_LANE {
     // Reading the codes again is cheaper than spilling sums to hold them.
     if (f.rows * f.vectors + 3 * f.vectors > REGISTERS - 4) OPAQUE(octet);
@@ -319,10 +319,13 @@ typedef struct {
 } position;
 
 QK_INLINE void prefetch_octet(form f, const char *octet, ptrdiff_t panel_stride, bool second_level) {
-  EACH_VECTOR QK_UNROLL for (int line = 0, bytes = v % PANEL_VECTORS ? 0 : octet_bytes(f); line < bytes;
-                             line += QK_LINE) second_level
-      ? __builtin_prefetch(VECTOR_AT(v) + line, 0, 2)
-      : __builtin_prefetch(VECTOR_AT(v) + line);
+  const int bytes = (int)octet_bytes(f);
+  EACH_VECTOR {
+    if (v % PANEL_VECTORS) continue;
+    QK_UNROLL for (int line = 0; line < bytes; line += QK_LINE) {
+      second_level ? __builtin_prefetch(VECTOR_AT(v) + line, 0, 2) : __builtin_prefetch(VECTOR_AT(v) + line);
+    }
+  }
 }
 
 // The first tile of rows brings the codes near. Those after it fetch the next tile's activations instead.
@@ -420,10 +423,10 @@ QK_INLINE void run_row_tiles(form f, const qk_tile *t) {
 
 QK_INLINE void run_tile(form f, const qk_tile *t) {
   form special = f;
-  special.short_segments = f.source == QK_FROM_EXPANDED && f.rows == BEST_ROWS;
   special.one_zero = looks_up(f) && f.rows <= 2;
-  if (special.one_zero ? !t->weights->zero_point.data : holds_totals(special) > holds_totals(f) && t->chunk->count > 2)
-    return run_row_tiles(special, t);
+  special.short_segments = f.source == QK_FROM_EXPANDED && f.rows == BEST_ROWS;
+  if (special.one_zero && !t->weights->zero_point.data) return run_row_tiles(special, t);
+  if (special.short_segments && holds_totals(special) && t->chunk->count > 2) return run_row_tiles(special, t);
   run_row_tiles(f, t);
 }
 

@@ -67,19 +67,23 @@ static int32_t best_denominator(float factor) {
   return (int32_t)counts[1];
 }
 
-// About one multiplier in ten needs a neighbour, or another bias, to round as specified.
+enum { LARGEST_PLAIN = 128 * 128 };
+
+// Plain products are added to the low half of the bias alone.
+static bool could_carry(int32_t bias) { return (uint16_t)(bias - LARGEST_PLAIN) >= 2 * LARGEST_PLAIN; }
+
+// Some multipliers need a neighbour to round as specified, and for about one in twenty none does.
 static bool find_product_shortcut(shortcut *s, const qk_qmul_program *program, const float *multipliers, bool plain) {
-  enum { LOWEST = (1 << 23) + (1 << 16), HIGHEST = (1 << 24) - (1 << 16), LARGEST_PLAIN = 128 * 128 };
+  enum { LOWEST = (1 << 23) + (1 << 16), HIGHEST = (1 << 24) - (1 << 16) };
   const float multiplier = multipliers[0];
   const int32_t zero_point = plain ? 0 : unsigned_zero_point(program, QK_QMUL_RESULT);
   if (!(fabsf(multiplier) < 0.49f)) return false;  // the result must fit 16 bits
   for (int attempt = 0; attempt < 5; attempt++) {
     s->multiplier = ((vf32)((vi32)v_float(multiplier) + (attempt % 2 ? attempt / 2 + 1 : -attempt / 2)))[0];
     const int32_t step = best_denominator(s->multiplier);
-    int32_t bias = (int32_t)qk_round_up(LOWEST + LARGEST_PLAIN, step);
-    for (int tries = 0; tries < 8 && plain && (uint16_t)(bias - LARGEST_PLAIN) >= 2 * LARGEST_PLAIN; tries++)
-      bias += step;
-    if (bias > HIGHEST || (plain && (uint16_t)(bias - LARGEST_PLAIN) >= 2 * LARGEST_PLAIN)) continue;
+    int32_t bias = (int32_t)qk_round_up(LOWEST, step);
+    for (int tries = 0; tries < 8 && plain && could_carry(bias); tries++) bias += step;
+    if (bias > HIGHEST || (plain && could_carry(bias))) continue;
     const double scaled = (double)bias * s->multiplier, whole = rint(scaled);
     s->bias = ((vi32)v_float((float)bias))[0], s->rounder = (float)(ROUNDER + zero_point - whole);
     if (fabs(scaled - whole) < fabsf(multiplier) / 8 && rounds_as_specified(s, multiplier, zero_point)) return true;
@@ -143,12 +147,12 @@ QK_INLINE bool has_shortcut(bool adds) { return !adds || HAS_VNNI; }
 static const shortcut *find_shortcut(bool adds, const qk_qmul_program *program, const qk_stream *multipliers,
                                      bool plain) {
   static _Thread_local struct {
-    int32_t question[8];
+    int32_t question[6];
     shortcut answer;
     bool found;
   } last;
   float values[2] = {0};
-  int32_t question[8] = {0, 0, adds};
+  int32_t question[6] = {0, 0, adds};
   for (int i = 0; i <= adds; i++) memcpy(&values[i], multipliers[i].data, 4);
   memcpy(question, values, sizeof values);
   for (int i = 0; i < 3; i++) question[3 + i] = 2 * program->zero_point[i] + program->is_signed[i];

@@ -47,7 +47,7 @@ qk_cpu_report qk_read_cpu(void) {
   return report;
 }
 
-// Measured on Zen 4, of family 25. On Zen 5, distant prefetches straight into the first level were the fastest.
+// Measured on Zen 4, of family 25. Zen 5 needs distant prefetches, and relays have not been timed there.
 bool qk_cpu_relays_well(const qk_cpu_report *cpu) {
   return (cpu->leaf1_eax >> 8 & 0xf) + (cpu->leaf1_eax >> 20 & 0xff) == 25;
 }
