@@ -91,7 +91,7 @@ static bool find_product_shortcut(shortcut *s, const qk_qmul_program *program, c
   return false;
 }
 
-#ifdef __AVX512VNNI__
+#if HAS_VNNI
 // A sum in fixed point. Each multiplier has two digits, of 16 and 8 bits, and its rounding moves the sum by up to 64
 // units. The specified float32 roundings move it by under 128, since it fits 31 bits. So with half a window added,
 // all but a fraction inside the window settles the result.

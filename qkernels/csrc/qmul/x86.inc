@@ -27,13 +27,13 @@ QK_INLINE vi32 under_high_half(vi32 a, int high, vi32 b) {
 QK_INLINE vi32 join_low_halves(vi32 a, vi32 b) { return under_high_half(a, 0, (vi32)((vu32)b << 16)); }
 #endif
 
-#ifdef __AVX512VNNI__
-enum { HAS_VNNI = true };
+#if VBYTES == 64 && defined(__AVX512VNNI__)  // CFLAGS may enable it for the AVX2 file too
+#define HAS_VNNI 1
 QK_INLINE vi32 add_word_products(vi32 sum, vi32 a, vi32 b) {
   return (vi32)_mm512_dpwssd_epi32((native)sum, (native)a, (native)b);
 }
 #else
-enum { HAS_VNNI = false };
+#define HAS_VNNI 0
 QK_INLINE vi32 add_word_products(vi32 sum, vi32 a, vi32 b) { return sum + MM2(madd_epi16, a, b); }
 #endif
 
