@@ -24,7 +24,7 @@ from cases import (
 )
 from jobs import Job
 
-Case = tuple[str, partial[Job]]
+type Case = tuple[str, partial[Job]]
 
 
 class Drawer:

@@ -12,7 +12,7 @@ from numpy import int8 as s8
 
 import qkernels as qk
 
-Group = tuple[str, dict[str, Callable[[], Any]]]  # the first call is the yardstick
+type Group = tuple[str, dict[str, Callable[[], Any]]]  # the first call is the yardstick
 
 
 def small_calls() -> Iterator[Group]:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 import qkernels as qk
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 HEADROOM = 20  # bits that Add shifts its inputs left by, so that rescaling them loses little
 
 

@@ -20,8 +20,8 @@ from tqdm import tqdm
 
 import qkernels as qk
 
-Array = NDArray[Any]
-Matrix = Array | qk.PackedWeights
+type Array = NDArray[Any]
+type Matrix = Array | qk.PackedWeights
 
 
 def linear(x: Array, w: Matrix, *, gate: Array | None = None, residual: Array | None = None) -> Array:

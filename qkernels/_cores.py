@@ -23,8 +23,8 @@ def _cgroup_folders(root: str) -> Iterator[str]:
 
 
 def usable_cores(root: str = "") -> int:
-    """The smaller of the affinity mask's size and the cgroup quota, rounded down to at least 1."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The smaller of Python's count, which follows the affinity mask, and the cgroup quota; at least 1."""
+    cores = os.process_cpu_count() or 1
     for folder in _cgroup_folders(root):
         limit = _words(f"{folder}/cpu.max") or _words(f"{folder}/cpu.cfs_quota_us") + _words(
             f"{folder}/cpu.cfs_period_us"

@@ -1,12 +1,12 @@
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
-Operand: TypeAlias = Any  # an array, tensor, buffer, list or scalar
-DType: TypeAlias = Any  # a NumPy, ml_dtypes or torch dtype, or its name
-Step: TypeAlias = str | tuple[Any, ...] | list[Any]
-Steps: TypeAlias = Sequence[Step] | None
-Rounding: TypeAlias = Literal["single", "double", "double_up"]
-Compute: TypeAlias = Literal["f32", "int16", "bf16", "int8"]
+type Array = NDArray[Any]
+type Operand = Any  # an array, tensor, buffer, list or scalar
+type DType = Any  # a NumPy, ml_dtypes or torch dtype, or its name
+type Step = str | tuple[Any, ...] | list[Any]
+type Steps = Sequence[Step] | None
+type Rounding = Literal["single", "double", "double_up"]
+type Compute = Literal["f32", "int16", "bf16", "int8"]

@@ -4,8 +4,6 @@ A way is a `Runner`. All that a user could do once (packing, compiling, allocati
 the result) is done before it is yielded, so only the call itself is timed.
 """
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable
 from contextlib import suppress

@@ -1,7 +1,5 @@
 """ggml as llama.cpp runs it: Q8_0 and Q4_0 weights, repacked where it has a repacked kernel."""
 
-from __future__ import annotations
-
 import ctypes as c
 import sysconfig
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """oneDNN through its C API. Primitives are created, and weights reordered, ahead of time."""
 
-from __future__ import annotations
-
 import ctypes as c
 import os
 from collections.abc import Callable, Iterator

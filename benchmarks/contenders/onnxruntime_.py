@@ -1,7 +1,5 @@
 """ONNX Runtime: an optimized graph with constant parameters and pre-bound buffers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

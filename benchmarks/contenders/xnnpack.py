@@ -1,7 +1,5 @@
 """XNNPACK, as LiteRT's default CPU delegate running a one-operator model."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,7 +11,7 @@ from jobs import Array, Convert, Job, Matmul, QBinary
 
 from . import Runner
 
-Operand = tuple[Array, Any, Any]  # array, scale (None for floats), zero point
+type Operand = tuple[Array, Any, Any]  # array, scale (None for floats), zero point
 
 
 def make(kind: type, **fields: Any) -> Any:
