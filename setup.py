@@ -1,6 +1,8 @@
 """Builds the C as one static library, each file with the flags that its name asks for, and the Cython over it."""
 
 import os
+import re
+import subprocess
 import sysconfig
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -42,11 +44,16 @@ ARM = {
     ),
 }
 
-PLATFORM = sysconfig.get_platform()
-MACHINE = (os.environ.get("ARCHFLAGS") or PLATFORM).split("-")[-1].split()[-1]
-ISAS = {"x86_64": X86, "amd64": X86, "aarch64": ARM, "arm64": ARM}.get(MACHINE, {})
 
-HEADER = "#include <immintrin.h>" if ISAS is X86 else "#include <arm_neon.h>"
+class Family(NamedTuple):
+    macro: str  # what a compiler for these CPUs defines
+    header: str
+    isas: dict[str, Isa]
+
+
+FAMILIES = [Family("__x86_64__", "immintrin.h", X86), Family("__aarch64__", "arm_neon.h", ARM)]
+PLATFORM = sysconfig.get_platform()
+RELEASE = os.environ.get("QKERNELS_RELEASE") == "1"
 
 # These follow the user's CFLAGS, because exact results depend on them. Link-time optimization would move
 # one file's instructions into another.
@@ -96,45 +103,78 @@ class BuildExtensions(build_ext):
                 return False
         return True
 
-    def build_library(self) -> str:
-        wanted = list(ISAS)
+    def report_missing(self, problem: str) -> None:
+        if RELEASE:
+            raise CompileError(f"a release needs every back end, but {problem}")
+        self.warn(problem)
+
+    def buildable_isas(self, target: list[str]) -> dict[str, Isa]:
+        # We ask the compiler, because a platform's name may not give the CPU, as in macosx-10.9-universal2.
+        for family in FAMILIES:
+            if self.compiles(f"#ifndef {family.macro}\n#error this probe is for another CPU\n#endif\n", *target):
+                break
+        else:
+            self.report_missing(f"the compiler for {PLATFORM} targets neither x86-64 nor aarch64: only scalar is built")
+            return {}
+        wanted = list(family.isas)
         if highest := os.environ.get("QKERNELS_HIGHEST_ISA"):  # for a quicker build
-            if highest not in wanted:
-                raise CompileError(f"QKERNELS_HIGHEST_ISA is {highest!r}; it must be one of {wanted}")
-            if os.environ.get("QKERNELS_RELEASE") == "1":
+            if highest not in X86 | ARM:
+                raise CompileError(f"QKERNELS_HIGHEST_ISA is {highest!r}; it must be one of {list(X86 | ARM)}")
+            if RELEASE:
                 raise CompileError("a release needs every back end, but QKERNELS_HIGHEST_ISA is set")
-            del wanted[wanted.index(highest) + 1 :]
-        built = [
-            name
-            for name in wanted
-            if self.compiles(f"{HEADER}\nvoid probe(char *p) {{ {ISAS[name].probe}; }}", *ISAS[name].flags.split())
-        ]
+            if highest in wanted:
+                del wanted[wanted.index(highest) + 1 :]
+        built = {}
+        for name in wanted:
+            isa = family.isas[name]
+            probe = f"#include <{family.header}>\nvoid probe(char *p) {{ {isa.probe}; }}"
+            if self.compiles(probe, *target, *isa.flags.split()):
+                built[name] = isa
         if missing := [name for name in wanted if name not in built]:
-            if os.environ.get("QKERNELS_RELEASE") == "1":
-                raise CompileError(f"a release needs every back end, but the compiler cannot build {missing}")
-            self.warn(f"the compiler cannot build the back ends {missing}")
+            self.report_missing(f"the compiler cannot build the back ends {missing}")
+        return built
+
+    def build_library(self, folder: str, target: list[str]) -> str:
+        built = self.buildable_isas(target)
         common = [f"-DQK_BUILT_{name}" for name in built]
         tuning = GCC_TUNING if self.compiles("", "-Werror", *GCC_TUNING["matmul"]) else {}
 
         def compile_one(source: Path) -> str:
-            isa_flags = ISAS[isa_of(source)].flags.split() if isa_of(source) else []
+            isa_flags = built[isa_of(source)].flags.split() if isa_of(source) else []
             isa_flags += tuning.get(source.stem.rpartition("_")[2], [])
-            flags = self.flags("-Iinclude", "-Wno-parentheses", *common, *isa_flags)
-            return str(self.compiler.compile([str(source)], self.build_temp, extra_postargs=flags)[0])
+            flags = self.flags("-Iinclude", "-Wno-parentheses", *target, *common, *isa_flags)
+            return str(self.compiler.compile([str(source)], folder, extra_postargs=flags)[0])
 
-        with ThreadPoolExecutor(os.cpu_count()) as pool:
+        with ThreadPoolExecutor(os.process_cpu_count()) as pool:
             objects = list(pool.map(compile_one, [source for source in SOURCES if isa_of(source) in ("", *built)]))
-        library = Path(self.compiler.library_filename("qkernels", output_dir=self.build_temp))
+        library = Path(self.compiler.library_filename("qkernels", output_dir=folder))
         library.unlink(missing_ok=True)
-        self.compiler.create_static_lib(objects, "qkernels", self.build_temp)
+        self.compiler.create_static_lib(objects, "qkernels", folder)
         return str(library)
+
+    def apple_architectures(self) -> list[str]:
+        """The CPUs that `-arch` flags ask for. Python's own flags name two in a universal2 build."""
+        flags = os.environ.get("ARCHFLAGS", " ".join(getattr(self.compiler, "compiler_so", [])))
+        names = sorted(set(re.findall(r"-arch\s+(\S+)", flags)))
+        return [name for name in names if self.compiles("", "-arch", name)]  # other systems ignore ARCHFLAGS
+
+    def build_universal_library(self, architectures: list[str]) -> str:
+        """Each CPU needs its own files and flags. Our `-arch` makes setuptools drop the others from a command."""
+        parts = [self.build_library(f"{self.build_temp}/{name}", ["-arch", name]) for name in architectures]
+        library = str(self.compiler.library_filename("qkernels", output_dir=self.build_temp))
+        subprocess.run(["lipo", "-create", *parts, "-output", library], check=True)
+        return library
 
     def build_extensions(self) -> None:
         if self.compiler.compiler_type == "msvc":  # the kernels use the vector operators of GCC and Clang
             self.compiler.initialize()
             self.compiler.cc = "clang-cl"
             self.compiler.compile_options.remove("/GL")
-        library = self.build_library()
+        architectures = self.apple_architectures()
+        if len(architectures) > 1:
+            library = self.build_universal_library(architectures)
+        else:
+            library = self.build_library(self.build_temp, [])
         for extension in self.extensions:
             extension.extra_objects.append(library)
             extension.extra_compile_args += self.flags(
