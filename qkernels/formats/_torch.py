@@ -5,6 +5,19 @@ from typing import Any
 import numpy as np
 
 
+def _as_codes(zero_point: Any, dtype: np.dtype[Any]) -> Any:
+    """PyTorch allows zero points that are no code: fractions, and per channel also values outside the type."""
+    values = np.asarray(zero_point, np.float64)
+    limits = np.iinfo(dtype)
+    is_code = (values == np.rint(values)) & (values >= limits.min) & (values <= limits.max)
+    if not is_code.all():
+        raise ValueError(
+            f"tensor has the zero point {values[~is_code][0]:g}; zero points must be whole numbers that fit {dtype}. "
+            "Use tensor.dequantize(), or give pack_weights the codes with offset=-zero_point * scale"
+        )
+    return values.astype(dtype)[()]
+
+
 def from_torch(tensor: Any) -> dict[str, Any]:
     """The codes and parameters of a qint8, quint8 or qint32 tensor, as arguments for `dequantize`.
 
@@ -21,9 +34,9 @@ def from_torch(tensor: Any) -> dict[str, Any]:
     codes, scheme = tensor.int_repr().numpy(), str(tensor.qscheme())
     if scheme == "torch.per_tensor_affine":
         scale, zero_point, axis = tensor.q_scale(), tensor.q_zero_point(), None
-    elif scheme == "torch.per_channel_affine":
+    elif scheme in ("torch.per_channel_affine", "torch.per_channel_affine_float_qparams"):
         scale, zero_point = tensor.q_per_channel_scales().numpy(), tensor.q_per_channel_zero_points().numpy()
         axis = tensor.q_per_channel_axis()
     else:
         raise ValueError(f"tensor has the scheme {scheme}; it must be per_tensor_affine or per_channel_affine")
-    return {"q": codes, "scale": np.float32(scale), "zero_point": codes.dtype.type(zero_point), "axis": axis}
+    return {"q": codes, "scale": np.float32(scale), "zero_point": _as_codes(zero_point, codes.dtype), "axis": axis}
