@@ -2,9 +2,11 @@
 
 import math
 import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from qkernels import _packing as packing
 from qkernels._arrays import checked_index
@@ -18,6 +20,10 @@ from qkernels._weights import PackedWeights, Parameter
 
 MOST_AXES = 32
 _ONES = np.ones((1, 1, 1, PANEL), np.float32)
+_TINY_FLOATS = ("float8_", "float6_", "float4_")  # how the names of ml_dtypes' types begin
+
+# Fills lanes that have one batch axis. Its second argument has the caller's row for each packed row, or is None.
+type CodeWriter = Callable[[Array, Array | None], None]
 
 
 def check_bits_and_groups(bits: Any, group_size: Any) -> tuple[int, int | None]:
@@ -26,8 +32,24 @@ def check_bits_and_groups(bits: Any, group_size: Any) -> tuple[int, int | None]:
     return int(bits), None if group_size is None else checked_index(group_size, "group_size", 1, sys.maxsize)
 
 
+def _distinct(values: Array) -> Array:
+    """A view without the repeats of broadcasting, which can take hours to scan although they use no memory."""
+    if values.flags.forc:
+        return values
+    once = values[tuple(slice(None) if stride else slice(1) for stride in values.strides)]
+    start, end = byte_bounds(once)
+    # Sliding windows repeat elements too. If there are too many, a copy fails at once, where a scan would go on.
+    overlaps_itself = once.nbytes > end - start
+    return once.copy() if overlaps_itself else once
+
+
+def _converted(values: Array, dtype: Any) -> Array:
+    return np.broadcast_to(_distinct(values).astype(dtype), values.shape)
+
+
 def _check_range(values: Array, name: str, bits: int, signed: bool) -> tuple[int, int]:
     lowest = -packing.code_bias(bits, signed)
+    values = _distinct(values)
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
     if low < lowest or high >= lowest + (1 << bits):
         kind = f"{'int' if signed else 'uint'}{bits}"
@@ -38,11 +60,24 @@ def _check_range(values: Array, name: str, bits: int, signed: bool) -> tuple[int
 
 
 def _widen_nibbles(array: Array) -> Array:
-    return array.astype(array.dtype.name.replace("4", "8")) if array.dtype.name in ("int4", "uint4") else array
+    is_nibbles = array.dtype.name in ("int4", "uint4")
+    return _converted(array, array.dtype.name.replace("4", "8")) if is_nibbles else array
+
+
+def widen_tiny_floats(array: Array) -> Array:
+    """The kernels do not read floats of 8 bits or fewer, but float32 holds each of their values."""
+    return _converted(array, np.float32) if array.dtype.name.startswith(_TINY_FLOATS) else array
+
+
+def _checked_zero_point(given: Any) -> Array:
+    zeros = _widen_nibbles(to_array(given, "zero_point"))
+    if zeros.dtype.kind not in "iub":
+        raise TypeError(f"zero_point has dtype {zeros.dtype}; it must hold integers (a float shift is an `offset`)")
+    return zeros
 
 
 def _checked_codes(given: Any, bits: int, zero_point: Array) -> Array:
-    unsigned_first = zero_point.max(initial=0) > 127 or (
+    unsigned_first = _distinct(zero_point).max(initial=0) > 127 or (
         bits == 4 and isinstance(given, list | tuple) and to_array(given, "codes").max(initial=0) > 7
     )
     codes = _widen_nibbles(to_codes(given, "codes", ("uint8", "int8") if unsigned_first else ("int8", "uint8")))
@@ -71,20 +106,44 @@ def _check_shape(values: Array, name: str, shape: tuple[int, ...], group_size: i
 
 
 def _real_parameter(given: Any, name: str, shape: tuple[int, ...], group_size: int | None) -> Array:
-    array = _check_shape(to_array(given, name), name, shape, group_size)
-    try:
-        values = np.asarray(reorder(array, out_dtype=np.float32))
-    except TypeError:
-        raise TypeError(f"{name} has dtype {array.dtype}; it must hold real numbers") from None
-    if not (finite := np.isfinite(values)).all():
-        raise ValueError(f"{name} holds a value that is {values[~finite][0]} in float32; it must be finite")
+    """The values in a type that the kernels read, and without a copy if they already were."""
+    values = widen_tiny_floats(_check_shape(to_array(given, name), name, shape, group_size))
+    for block in _float32_blocks(values, name):
+        if not (finite := np.isfinite(block)).all():
+            raise ValueError(f"{name} holds a value that is {block[~finite][0]} in float32; it must be finite")
     return values
 
 
-def smallest_exact(scale: Array) -> Array:
-    """Scales from weight files are float16, and reading them so saves bandwidth."""
-    half = np.asarray(reorder(scale, out_dtype=np.float16))
-    return half if np.all(binary("eq", half, scale)) else scale
+def _float32_blocks(values: Array, name: str) -> Iterator[Array]:
+    distinct = np.atleast_1d(_distinct(values))
+    # Blocks that follow the order in memory need no transposing.
+    distinct = distinct.transpose(np.argsort(np.abs(distinct.strides))[::-1].tolist())
+    for index in packing.blocks(distinct.shape):
+        try:
+            yield reorder(distinct[index], out_dtype=np.float32)
+        except TypeError:
+            raise TypeError(
+                f"{name} has dtype {values.dtype}; it must be an integer type, or a float type of at most 64 bits"
+            ) from None
+
+
+def _pack_scales(scales: Array, batch: tuple[int, ...]) -> Parameter:
+    """Scales from weight files are float16, and keeping them so saves bandwidth."""
+    fits_float16 = all(
+        np.all(binary("eq", reorder(block, out_dtype=np.float16), block)) for block in _float32_blocks(scales, "scale")
+    )
+    return Parameter.pack(scales, batch, np.float16 if fits_float16 else np.float32)
+
+
+def _pack_zero_points(zeros: Array, lowest: int, signed: bool, batch: tuple[int, ...]) -> Parameter:
+    """Each is held as its distance from the lowest. Subtracting in place, in bytes that wrap around, saves a copy."""
+    parameter = Parameter.pack(zeros, batch, np.int8 if signed else np.uint8)
+    distances = parameter.packed.view(np.uint8)
+    distances -= lowest % 256
+    n = parameter.shape[-1]
+    if n > 1 and n % PANEL:
+        distances[:, -1, :, n % PANEL :] = 0  # the columns that pad the last panel
+    return Parameter(parameter.shape, distances)
 
 
 def _order_by_group(group_index: Any, k: int, group_size: int | None) -> Array | None:
@@ -117,24 +176,56 @@ def pack_weights(
     <PackedWeights int4[64, 32], group_size=32, scale[2, 32], 1152 bytes>
     """
     bits, group_size = check_bits_and_groups(bits, group_size)
-    zeros = _widen_nibbles(to_array(zero_point, "zero_point"))
-    if zeros.dtype.kind not in "iub":
-        raise TypeError(f"zero_point has dtype {zeros.dtype}; it must hold integers (a float shift is an `offset`)")
+    zeros = _checked_zero_point(zero_point)
     codes = _checked_codes(codes, bits, zeros)
-    shape, batch, signed = codes.shape, codes.shape[:-2], codes.dtype == np.int8
-    zeros = _check_shape(zeros, "zero_point", shape, group_size)
-    low, high = _check_range(zeros, "zero_point", 8, signed)
-    scales = (
-        None
-        if scale is None
-        else Parameter.pack(smallest_exact(_real_parameter(scale, "scale", shape, group_size)), batch)
+
+    def write_codes(lanes: Array, order: Array | None) -> None:
+        in_packed_order = codes if order is None else reorder(codes).take(order, -2)
+        packing.write_codes(in_packed_order, lanes.reshape(*codes.shape[:-2], *lanes.shape[1:]), bits)
+
+    return assemble_weights(
+        codes.shape,
+        write_codes,
+        bits=bits,
+        signed=codes.dtype == np.int8,
+        group_size=group_size,
+        scale=scale,
+        zero_point=zeros,
+        offset=offset,
+        group_index=group_index,
     )
-    offsets = None if offset is None else Parameter.pack(_real_parameter(offset, "offset", shape, group_size), batch)
+
+
+def assemble_weights(
+    shape: tuple[int, ...],
+    write_codes: CodeWriter,
+    *,
+    bits: int,
+    signed: bool,
+    group_size: int | None,
+    scale: Any = None,
+    zero_point: Any = 0,
+    offset: Any = None,
+    group_index: Any = None,
+) -> PackedWeights:
+    """Checks and packs the parameters. The codes come from `write_codes`, so they need not be in memory whole."""
+    # Allocating comes first, so that weights which cannot fit in memory are refused before any long work.
+    packed = packing.allocate_codes(shape, bits)
+    batch = shape[:-2]
+    zeros = _check_shape(_checked_zero_point(zero_point), "zero_point", shape, group_size)
+    low, high = _check_range(zeros, "zero_point", 8, signed)
+    scales = None
+    if scale is not None:
+        scales = _pack_scales(_real_parameter(scale, "scale", shape, group_size), batch)
+    offsets = None
+    if offset is not None:
+        offsets = Parameter.pack(_real_parameter(offset, "offset", shape, group_size), batch, np.float32)
     order = None if group_index is None else _order_by_group(group_index, shape[-2], group_size)
 
-    stored_zeros = None if low == high else Parameter.pack(binary("sub", zeros, low, out_dtype=np.uint8), batch)
+    stored_zeros = None if low == high else _pack_zero_points(zeros, low, signed, batch)
     zero_bias = low + packing.code_bias(bits, signed)
-    packed = packing.pack_codes(codes if order is None else reorder(codes).take(order, -2), bits)
+    if packed.size:
+        write_codes(packing.lanes_of(packed, (len(packed),), bits), order)
     ungrouped = scales is not None and scales.packed.shape[2] == 1
     panels = Panels(
         shape,

@@ -1,5 +1,6 @@
 """Between the logical arrays of weights and the panels that engine.h describes, by the elementwise kernels."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -11,11 +12,16 @@ from qkernels._convert import reorder
 from qkernels._elementwise import binary
 from qkernels._panels import OCTET, PANEL
 
-Array = NDArray[Any]
+type Array = NDArray[Any]
 
 QUAD = OCTET // 2
 CACHE_LINE = 64
 ROWS_AT_ONCE = 128  # when rows are contiguous, this many stay cached while their panels are written
+
+# Work that needs copies goes in blocks, which are small beside the whole array, yet worth a call each.
+BLOCKS_PER_ARRAY = 32
+SMALLEST_BLOCK = 1 << 14  # elements
+LARGEST_BLOCK = 1 << 20
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -31,6 +37,21 @@ def pieces(length: int, unit: int) -> Iterator[tuple[slice, slice, int]]:
         yield slice(0, whole * unit), slice(0, whole), unit
     if length % unit:
         yield slice(whole * unit, length), slice(whole, whole + 1), length % unit
+
+
+def blocks(shape: tuple[int, ...], item_size: int = 1) -> Iterator[tuple[slice, ...]]:
+    """Indices that cover `shape` in C order, where each position stands for `item_size` elements that stay together."""
+    elements = math.prod(shape) * item_size
+    if not elements:
+        return
+    block_elements = min(max(elements // BLOCKS_PER_ARRAY, SMALLEST_BLOCK), LARGEST_BLOCK)
+    room = block_elements // item_size
+    slices_by_axis: list[list[slice]] = []
+    for length in reversed(shape):
+        step = max(room, 1)
+        slices_by_axis.insert(0, [slice(start, min(start + step, length)) for start in range(0, length, step)])
+        room //= length
+    yield from itertools.product(*slices_by_axis)
 
 
 def split(x: Array, axis: int, unit: int) -> Array:
@@ -50,6 +71,16 @@ def lanes_of(packed: Array, batch: tuple[int, ...], bits: int) -> Array:
     return np.moveaxis(packed.reshape(*batch, packed.shape[1], octets, lines, PANEL, QUAD), -2, -4)
 
 
+def column_blocks(lanes: Array, shape: tuple[int, ...]) -> Iterator[tuple[Array, int, int]]:
+    """Parts of `lanes`, which has one batch axis, in the order of the columns; and their matrices and columns."""
+    k, n = shape[-2:]
+    for matrices, panels, in_panel in blocks(lanes.shape[:3], k):
+        first = panels.start * PANEL + in_panel.start
+        end = min((panels.stop - 1) * PANEL + in_panel.stop, n)
+        if first < end:
+            yield lanes[matrices, panels, in_panel], matrices.stop - matrices.start, end - first
+
+
 def _write_octets(codes: Array, lanes: Array, bits: int) -> None:
     bias = code_bias(bits, codes.dtype == np.int8)
     for columns, panels, width in pieces(codes.shape[-1], PANEL):
@@ -61,10 +92,14 @@ def _write_octets(codes: Array, lanes: Array, bits: int) -> None:
             binary("mul", source[..., 1:, :], 16, post_ops=[("add", source[..., :1, :]), ("add", 17 * bias)], out=out)
 
 
-def pack_codes(codes: Array, bits: int) -> Array:
+def allocate_codes(shape: tuple[int, ...], bits: int) -> Array:
+    *batch, k, n = shape
+    return aligned_zeros((math.prod(batch), -(-n // PANEL), 1, -(-k // OCTET) * PANEL * bits), np.uint8)
+
+
+def write_codes(codes: Array, lanes: Array, bits: int) -> None:
     *batch, k, n = codes.shape
-    packed = aligned_zeros((math.prod(batch), -(-n // PANEL), 1, -(-k // OCTET) * PANEL * bits), np.uint8)
-    lanes, whole = lanes_of(packed, tuple(batch), bits), k - k % OCTET
+    whole = k - k % OCTET
     step = ROWS_AT_ONCE if abs(codes.strides[-1]) < abs(codes.strides[-2]) and n > 1024 else max(whole, 1)
     for start in range(0, whole, step):
         end = min(start + step, whole)
@@ -73,7 +108,6 @@ def pack_codes(codes: Array, bits: int) -> Array:
         last = np.zeros((*batch, OCTET, n), codes.dtype)
         last[..., : k - whole, :] = codes[..., whole:, :]
         _write_octets(last, lanes[..., -1:, :, :], bits)
-    return packed
 
 
 def read_lanes(lanes: Array, k: int, bits: int, signed: bool) -> Array:
@@ -87,12 +121,12 @@ def read_lanes(lanes: Array, k: int, bits: int, signed: bool) -> Array:
     return codes.reshape(*codes.shape[:-3], codes.shape[-3] * OCTET)[..., :k]
 
 
-def pack_parameter(values: Array) -> Array:
+def pack_parameter(values: Array, dtype: Any) -> Array:
     """From (batches, groups, N or 1) to (batches, panels or 1, groups, 16)."""
     batches, groups, n = values.shape
-    packed = aligned_zeros((batches, -(-n // PANEL), groups, PANEL), values.dtype)
+    packed = aligned_zeros((batches, -(-n // PANEL), groups, PANEL), dtype)
     if n == 1:
-        packed[...] = values[:, None]
+        reorder(np.broadcast_to(values[:, None], packed.shape), out=packed)
         return packed
     for columns, panels, width in pieces(n, PANEL):
         reorder(split(values[..., columns], -1, width).swapaxes(1, 2), out=packed[:, panels, :, :width])

@@ -66,7 +66,9 @@ def quantize_weights(w: Any, *, bits: int = 8, group_size: int | None = None, sy
         raise TypeError(f"w has dtype {w.dtype}; it must be a float type (pack_weights takes integer codes)")
     if w.ndim < 2:
         raise ValueError(f"w has shape {w.shape}; it must be (..., K, N)")
-    k, codes = w.shape[-2], np.empty_like(w, np.int8)
+    k = w.shape[-2]
+    # Allocating comes first, so that a broadcast view which cannot fit in memory is refused before it is scanned.
+    codes = np.empty_like(w, np.int8)
     if not k:
         return pack_weights(codes, 1.0, bits=bits, group_size=group_size)
     length = min(group_size or k, k)

@@ -1,8 +1,9 @@
 """PackedWeights, and the ways back from them to arrays."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -25,14 +26,22 @@ class Parameter:
     packed: Array
 
     @classmethod
-    def pack(cls, values: Array, batch: tuple[int, ...]) -> "Parameter":
+    def pack(cls, values: Array, batch: tuple[int, ...], dtype: Any) -> Self:
         groups, n = (1, 1, *values.shape)[-2:]
         if math.prod(values.shape[:-2]) != 1:
             values = np.broadcast_to(values, (*batch, groups, n))
-        return cls(values.shape, packing.pack_parameter(values.reshape(math.prod(values.shape[:-2]), groups, n)))
+        matrices = values.reshape(math.prod(values.shape[:-2]), groups, n)
+        return cls(values.shape, packing.pack_parameter(matrices, dtype))
 
     def read(self) -> Array:
         return packing.read_parameter(self.packed, (1, *self.shape)[-1]).reshape(self.shape)
+
+    def blocks(self) -> Iterator[Array]:
+        """The values in C order, some rows at a time."""
+        n = (1, *self.shape)[-1]
+        batches, panels, groups, _ = self.packed.shape
+        for matrices, rows in packing.blocks((batches, groups), panels * PANEL):
+            yield packing.read_parameter(self.packed[matrices, :, rows], n)
 
     def columns(self, index: Array) -> Array:
         """The values (..., groups, len(index)) of some columns."""
@@ -121,12 +130,27 @@ class PackedWeights:
         codes = self._read_columns(self._lanes())
         return codes.reshape(*self._shape[:-2], codes.shape[-3] * PANEL, self._shape[-2])[..., : self._shape[-1], :]
 
+    def _column_blocks(self) -> Iterator[Array]:
+        """The codes `(matrices, columns, K)` of some columns at a time, in order."""
+        k = self._shape[-2]
+        lanes = packing.lanes_of(self._codes, (len(self._codes),), self._bits)
+        packed_rows = None if self._order is None else np.argsort(self._order)
+        for block, matrices, columns in packing.column_blocks(lanes, self._shape):
+            codes = self._read_columns(block).reshape(matrices, -1, k)[:, :columns]
+            yield codes if packed_rows is None else codes.take(packed_rows, -1)
+
+    def _group_index(self) -> Array:
+        assert self._order is not None
+        return (np.argsort(self._order) // (self._group_size or 1)).astype(np.int32)
+
     def _in_callers_order(self, columns: Array) -> Array:
         return columns if self._order is None else columns.take(np.argsort(self._order), -1)
 
     def _zero_point(self, stored: Array | int) -> Array:
-        unbiased = np.add(stored, self._zero_bias - packing.code_bias(self._bits, self._signed), dtype=np.int16)
-        return np.asarray(unbiased.astype(np.int8 if self._signed else np.uint8))
+        lowest = self._zero_bias - packing.code_bias(self._bits, self._signed)
+        # Bytes wrap around, which gives the two's complement of a signed zero point without a wider copy.
+        unbiased = np.asarray(np.add(stored, lowest % 256, dtype=np.uint8))
+        return unbiased.view(np.int8 if self._signed else np.uint8)
 
     def _dequantize(self, codes: Array, index: Array, out: Array) -> None:
         """From the codes of the columns `index` to their weights; both are (..., K, len(index))."""
@@ -185,8 +209,12 @@ class PackedWeights:
             "offset": self._offset and reorder(self._offset.read()),
         }
         if self._order is not None:
-            parts["group_index"] = (np.argsort(self._order) // (self._group_size or 1)).astype(np.int32)
+            parts["group_index"] = self._group_index()
         return parts
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        # Without this, NumPy would wrap the object in a 0-d array, and fail later in some obscure way.
+        raise TypeError("PackedWeights are not an array; dequantize() gives their values, and unpack() their codes")
 
     def __rmatmul__(self, x: Any) -> Any:
         from qkernels._matmul import matmul  # which imports this module
@@ -205,7 +233,7 @@ class PackedWeights:
     def __hash__(self) -> int:
         return hash(self._key())
 
-    def __copy__(self, memo: object = None) -> "PackedWeights":
+    def __copy__(self, memo: object = None) -> Self:
         return self
 
     __deepcopy__ = __copy__

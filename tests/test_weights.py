@@ -3,10 +3,11 @@
 import copy
 import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 import reference as ref
-from support import assert_same, int4, uint4
+from support import assert_runs, assert_same, int4, uint4
 
 import qkernels as qk
 
@@ -96,6 +97,67 @@ def test_four_bit_dtypes_and_lists_as_codes():
             assert qk.pack_weights(codes, 2.0, np.array(1, dtype), bits=4).dequantize().tolist() == [
                 [2 * (c - 1) for c in row]
             ]
+
+
+def test_weights_are_not_an_array():
+    w = qk.pack_weights([[1, 2], [3, 4]])
+    for convert in (np.asarray, np.array, qk.reorder):
+        with pytest.raises(TypeError, match=r"dequantize\(\)"):
+            convert(w)
+    assert (np.ones(2, f32) @ w).tolist() == [4, 6]
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "float8_e8m0fnu", "float6_e2m3fn", "float4_e2m1fn"])
+def test_tiny_floats_as_parameters(name):
+    values = np.array([0.5, 4], getattr(ml_dtypes, name))
+    assert qk.pack_weights([[1, 2]], values, offset=values).dequantize().tolist() == [[1, 12]]
+
+
+def test_a_parameter_of_another_type_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"scale has dtype complex128; .* float type of at most 64 bits"):
+        qk.pack_weights([[1]], 1j)
+
+
+def test_every_block_of_a_large_scale_is_checked():
+    codes, scale = np.ones((300, 300), i8), np.ones((300, 300))
+    scale[-1, -1] = 0.1  # the only one that float16 cannot hold
+    assert_same(qk.pack_weights(codes, scale, group_size=1).dequantize(), f32(scale))
+    scale[-1, -1] = 1e39
+    with pytest.raises(ValueError, match="inf in float32"):
+        qk.pack_weights(codes, scale, group_size=1)
+
+
+def test_broadcast_views_equal_their_copies():
+    views = [np.broadcast_to(row, (3, 20)) for row in (np.arange(20).astype(uint4), gaussian(20), np.arange(20))]
+    copies = [view.copy() for view in views]
+    assert qk.pack_weights(*views, bits=4, group_size=1) == qk.pack_weights(*copies, bits=4, group_size=1)
+
+
+def test_huge_views_are_refused_without_a_scan():
+    """Scanning any of these would outlast the time limit of the process. No address space holds 10**16 bytes."""
+    code = """
+        import ml_dtypes, pytest
+
+        def huge(value):
+            return np.broadcast_to(value, (10**8, 10**8))
+
+        one = np.int8(1)
+        with pytest.raises(ValueError, match="codes holds 9"):
+            qk.pack_weights(huge(np.int8(9)), bits=4)
+        windows = np.lib.stride_tricks.as_strided(np.ones(10**6, np.int8), (10**4,) * 4, (1,) * 4)
+        for bits in (4, 8):
+            for codes in (huge(one), huge(np.array(1, ml_dtypes.int4)), windows):
+                with pytest.raises(MemoryError):
+                    qk.pack_weights(codes, bits=bits)
+            with pytest.raises(MemoryError):
+                qk.quantize_weights(huge(np.float32(1)), bits=bits)
+        for name in ("scale", "zero_point", "offset", "group_index"):
+            with pytest.raises(ValueError, match=name):
+                qk.pack_weights([[1]], **{name: huge(one)})
+            with pytest.raises(MemoryError):
+                qk.pack_weights(huge(one), bits=4, group_size=1, **{name: huge(one)})
+    """
+    assert_runs(code)
 
 
 def test_scattered_groups(matmul_backend):

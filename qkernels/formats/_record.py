@@ -1,77 +1,142 @@
-"""The logical form in which weights are saved and pickled. docs/formats.md specifies it.
+"""The header and arrays with which PackedWeights are saved and pickled. docs/formats.md specifies them.
 
 Pickles name `from_record` in this module, so it must stay here.
 """
 
+from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from qkernels import _packing as packing
 from qkernels._elementwise import binary
-from qkernels._pack_weights import pack_weights, smallest_exact
+from qkernels._pack_weights import MOST_AXES, assemble_weights, check_bits_and_groups
 from qkernels._packing import Array
 from qkernels._runtime import composite
-from qkernels._weights import PackedWeights
-from qkernels.formats._bits import checked, unpack_last_axis
+from qkernels._weights import PackedWeights, Parameter
+from qkernels.formats._bits import unpack_last_axis
+from qkernels.formats._blocks import Produced, Source, Stored
+from qkernels.formats._container import Entry, from_pickled, to_pickled
+from qkernels.formats._safetensors import is_list_of_counts
 
-VERSION = 1
-ARRAYS = ("codes", "scale", "zero_point", "offset", "group_index")
+# For each format version, the arrays that weights may have.
+_FIRST_ARRAYS = {"codes", "scale", "zero_point", "offset", "group_index"}
+_ARRAYS = {1: _FIRST_ARRAYS, 2: _FIRST_ARRAYS}
 _BITS = {"int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
 
 
-def check_version(version: Any) -> None:
-    if type(version) is not int or version != VERSION:
-        raise ValueError(f"the format version is {version!r}, but this qkernels reads version {VERSION}; upgrade it")
+def _codes_shape(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
+    *batch, k, n = shape
+    return (*batch, n, -(-k * bits // 8))
 
 
-def _pair_up(codes: Array) -> Array:
-    """From 4-bit codes to bytes, along the last axis."""
-    k, bits = codes.shape[-1], codes.view(np.uint8)
-    pairs: Array = binary("and", bits[..., ::2], 15, out=np.empty((*codes.shape[:-1], -(-k // 2)), np.uint8))
-    binary("and", bits[..., 1::2], 15, post_ops=[("shl", 4), ("or", pairs[..., : k // 2])], out=pairs[..., : k // 2])
+def _encode_codes(codes: Array, bits: int) -> Array:
+    """From codes to bytes, along the last axis."""
+    unsigned = codes.view(np.uint8)
+    if bits == 8:
+        return unsigned
+    earlier = unsigned[..., ::2]
+    later = unsigned[..., 1::2]
+    pairs = np.empty(earlier.shape, np.uint8)
+    binary("and", earlier, 15, out=pairs)
+    whole_pairs = pairs[..., : later.shape[-1]]
+    binary("and", later, 15, post_ops=[("shl", 4), ("or", whole_pairs)], out=whole_pairs)
     return pairs
+
+
+def _decode_codes(data: Array, k: int, bits: int, signed: bool) -> Array:
+    """The reverse of `_encode_codes`."""
+    codes = unpack_last_axis(data, bits)[..., :k]
+    if not signed:
+        return codes
+    if bits < 8:
+        sign_bit = 1 << bits - 1
+        binary("xor", codes, sign_bit, post_ops=[("sub", sign_bit)], out=codes.view(np.int8))
+    return codes.view(np.int8)
+
+
+def _code_blocks(w: PackedWeights) -> Iterator[Array]:
+    for codes in w._column_blocks():
+        yield _encode_codes(codes, w.bits)
+
+
+def _real_parameter(parameter: Parameter) -> Produced:
+    return Produced(parameter.packed.dtype, parameter.shape, parameter.blocks)
+
+
+def _zero_points(w: PackedWeights) -> Source:
+    if w._zero is None:
+        return Stored.of(w._zero_point(0))
+    stored = w._zero
+    return Produced(w._zero_point(0).dtype, stored.shape, lambda: map(w._zero_point, stored.blocks()))
+
+
+def to_entry(w: PackedWeights) -> Entry[Source]:
+    """Nothing is unpacked until the entry's arrays are asked for their blocks."""
+    arrays: dict[str, Source] = {}
+    arrays["codes"] = Produced(np.dtype(np.uint8), _codes_shape(w.shape, w.bits), partial(_code_blocks, w))
+    if w._scale is not None:
+        arrays["scale"] = _real_parameter(w._scale)
+    arrays["zero_point"] = _zero_points(w)
+    if w._offset is not None:
+        arrays["offset"] = _real_parameter(w._offset)
+    if w._order is not None:
+        arrays["group_index"] = Produced(np.dtype(np.int32), w._order.shape, lambda: [w._group_index()])
+    return Entry({"shape": list(w.shape), "type": w._code_type, "group_size": w.group_size}, arrays)
+
+
+def _describes_weights(version: int, entry: Entry[Stored]) -> bool:
+    header = entry.header
+    if set(header) != {"shape", "type", "group_size"}:
+        return False
+    has_shape = is_list_of_counts(header["shape"]) and 2 <= len(header["shape"]) <= MOST_AXES
+    has_type = isinstance(header["type"], str) and header["type"] in _BITS
+    has_arrays = "codes" in entry.arrays and set(entry.arrays) <= _ARRAYS[version]
+    return has_shape and has_type and has_arrays
+
+
+def _pack_stored_codes(
+    stored: Stored, shape: tuple[int, ...], bits: int, signed: bool, lanes: Array, order: Array | None
+) -> None:
+    k = shape[-2]
+    column_bytes = stored.shape[-1]
+    start = 0
+    for block, matrices, columns in packing.column_blocks(lanes, shape):
+        stop = start + matrices * columns * column_bytes
+        data = stored.read(start, stop).reshape(matrices, columns, column_bytes)
+        codes = _decode_codes(data, k, bits, signed)
+        in_packed_order = codes if order is None else codes.take(order, -1)
+        packing.write_codes(in_packed_order.swapaxes(-1, -2), block, bits)
+        start = stop
+
+
+def from_entry(version: int, entry: Entry[Stored]) -> PackedWeights:
+    if not _describes_weights(version, entry):
+        raise ValueError(f"the header {entry.header!r:.200} with {list(entry.arrays)} does not describe packed weights")
+    shape = tuple(entry.header["shape"])
+    bits = _BITS[entry.header["type"]]
+    signed = not entry.header["type"].startswith("u")
+    codes = entry.arrays["codes"]
+    if codes.dtype != np.uint8 or codes.shape != _codes_shape(shape, bits):
+        raise ValueError(
+            f"codes has shape {codes.shape} and dtype {codes.dtype}; it must be {_codes_shape(shape, bits)} and uint8"
+        )
+    parameters = {name: array.whole() for name, array in entry.arrays.items() if name != "codes"}
+    write_codes = partial(_pack_stored_codes, codes, shape, bits, signed)
+    try:
+        _, group_size = check_bits_and_groups(bits, entry.header["group_size"])
+        return assemble_weights(shape, write_codes, bits=bits, signed=signed, group_size=group_size, **parameters)
+    except (TypeError, OverflowError) as error:
+        raise ValueError(str(error)) from None
 
 
 @composite
 def to_record(w: PackedWeights) -> tuple[int, dict[str, Any], dict[str, Array]]:
-    parts = w.unpack()
-    columns = parts["codes"].swapaxes(-1, -2)
-    parts["codes"] = _pair_up(columns) if w.bits == 4 else columns.view(np.uint8)
-    if parts["scale"] is not None:
-        parts["scale"] = smallest_exact(parts["scale"])
-    header = {"shape": list(w.shape), "type": w._code_type, "group_size": w.group_size}
-    arrays = {name: np.asarray(parts[name], order="C") for name in ARRAYS if parts.get(name) is not None}
-    return VERSION, header | {"arrays": list(arrays)}, arrays
-
-
-def _is_header(header: Any) -> bool:
-    if not isinstance(header, dict) or set(header) != {"shape", "type", "group_size", "arrays"}:
-        return False
-    shape, names = header["shape"], header["arrays"]
-    has_shape = (
-        isinstance(shape, list) and len(shape) >= 2 and all(type(length) is int and length >= 0 for length in shape)
-    )
-    has_names = (
-        isinstance(names, list) and all(isinstance(name, str) and name in ARRAYS for name in names) and "codes" in names
-    )
-    return has_shape and has_names and isinstance(header["type"], str) and header["type"] in _BITS
+    """The arguments that a pickle gives to `from_record`."""
+    return to_pickled(to_entry(w))
 
 
 @composite
 def from_record(version: Any, header: Any, arrays: Any) -> PackedWeights:
-    check_version(version)
-    if not _is_header(header):
-        raise ValueError(f"the header {header!r:.200} does not describe packed weights")
-    if not isinstance(arrays, dict) or set(arrays) != set(header["arrays"]):
-        raise ValueError(f"the arrays are not those that the header lists, {header['arrays']}")
-    (*batch, k, n), bits = header["shape"], _BITS[header["type"]]
-    try:
-        codes = unpack_last_axis(checked(arrays["codes"], "codes", ("uint8",), (*batch, n, -(-k * bits // 8))), bits)[
-            ..., :k
-        ]
-        if header["type"] == "int4":
-            binary("xor", codes, 8, post_ops=[("sub", 8)], out=codes.view(np.int8))
-        codes = codes if header["type"].startswith("u") else codes.view(np.int8)
-        return pack_weights(**arrays | {"codes": codes.swapaxes(-1, -2)}, bits=bits, group_size=header["group_size"])
-    except (TypeError, OverflowError) as error:
-        raise ValueError(str(error)) from None
+    return from_entry(version, from_pickled(version, header, arrays))
