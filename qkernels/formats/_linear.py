@@ -8,7 +8,7 @@ import numpy as np
 from qkernels._arrays import checked_index
 from qkernels._convert import reorder
 from qkernels._interop import to_array
-from qkernels._pack_weights import check_bits_and_groups, pack_weights
+from qkernels._pack_weights import check_bits_and_groups, pack_weights, widen_tiny_floats
 from qkernels._packing import Array, split
 from qkernels._runtime import composite
 from qkernels._weights import PackedWeights
@@ -16,6 +16,11 @@ from qkernels.formats._bits import checked, merge_last, unpack_last_axis
 
 _WORDS = ("int32", "uint32")
 _FLOATS = ()
+_WORD_BITS = 32
+
+
+def _float32(values: Array) -> Array:
+    return reorder(widen_tiny_floats(values), out_dtype=np.float32)
 
 
 @composite
@@ -43,11 +48,11 @@ def from_matmul_nbits(
         packed = checked(zero_points, "zero_points", ("uint8",), (n, -(-blocks * bits // 8)))
         zeros = unpack_last_axis(packed, bits)[:, :blocks].T
     else:
-        real = reorder(checked(zero_points, "zero_points", _FLOATS, (n, blocks)).T, out_dtype=np.float32)
+        real = _float32(checked(zero_points, "zero_points", _FLOATS, (n, blocks)).T)
         zeros = reorder(real, out_dtype=np.uint8)
         if (zeros != real).any():
             with np.errstate(all="ignore"):  # pack_weights names an offset that is not finite
-                offset = (zeros - real) * reorder(scale, out_dtype=np.float32)
+                offset = (zeros - real) * _float32(scale)
     return pack_weights(codes[:, :k].T, scale, zeros, bits=bits, group_size=block_size, offset=offset)
 
 
@@ -65,13 +70,35 @@ def _groups(k: int, group_size: Any) -> tuple[int, int]:
     return (k, 1) if size < 0 else (size, -(-k // size))
 
 
+def _gptq_zero_points(words: Array, bits: int, version: int, carry: bool) -> Array:
+    """Version 1 stores each zero point minus one. Its writers differ in what a zero point of 0 does to its word."""
+    if version == 2:
+        return unpack_last_axis(words, bits)
+    if carry:
+        # The writer subtracted from the whole word, so a zero point of 0 borrowed from the next field.
+        one_in_each_field = sum(1 << shift for shift in range(0, _WORD_BITS, bits))
+        return unpack_last_axis(words.astype(np.uint32) + np.uint32(one_in_each_field), bits)
+    field_mask = (1 << bits) - 1
+    return (unpack_last_axis(words, bits) + np.uint8(1)) & field_mask
+
+
 @composite
 def from_gptq(
-    qweight: Any, qzeros: Any, scales: Any, g_idx: Any = None, *, bits: int, group_size: int, version: int
+    qweight: Any,
+    qzeros: Any,
+    scales: Any,
+    g_idx: Any = None,
+    *,
+    bits: int,
+    group_size: int,
+    version: int,
+    carry: bool = True,
 ) -> PackedWeights:
     """Import a GPTQ layer with 4 or 8 bits, act-order included.
 
     `version` is 1 for the checkpoint format "gptq", which stores zero points minus one, and 2 for "gptq_v2".
+    For version 1, one is added to every field of a 32-bit word at once, with carries. Pass `carry=False` for a file
+    whose writer subtracted from each field on its own. The two differ only where a zero point is 0.
 
     >>> qweight, qzeros = np.full((1, 8), 0x76543210, np.int32), np.int32([[0x33333333]])
     >>> qk.from_gptq(qweight, qzeros, np.ones((1, 8)), bits=4, group_size=-1, version=1).take([0])
@@ -79,12 +106,11 @@ def from_gptq(
     """
     bits, _ = check_bits_and_groups(bits, None)
     version, words = checked_index(version, "version", 1, 2), _words(qweight)
-    k, n = len(words) * 32 // bits, words.shape[1]
+    k, n = len(words) * _WORD_BITS // bits, words.shape[1]
     size, groups = _groups(k, group_size)
     scale = checked(scales, "scales", _FLOATS, (groups, n))
-    zeros = unpack_last_axis(checked(qzeros, "qzeros", _WORDS, (groups, -(-n * bits // 32))), bits)[:, :n]
-    if version == 1:
-        zeros = (zeros + np.uint8(1)) & (1 << bits) - 1  # a zero point of 0 was stored as -1
+    zero_words = checked(qzeros, "qzeros", _WORDS, (groups, -(-n * bits // _WORD_BITS)))
+    zeros = _gptq_zero_points(zero_words, bits, version, carry)[:, :n]
     codes = unpack_last_axis(reorder(words.view(words.dtype.str.replace("u", "i")).T), bits).T
     index = None if g_idx is None else checked(g_idx, "g_idx", (*_WORDS, "int64"), (k,))
     return pack_weights(codes, scale, zeros, bits=bits, group_size=size, group_index=index)
