@@ -1,6 +1,6 @@
 """Quantized operations on NumPy arrays, with exact results and no slow path."""
 
-from contextlib import suppress
+import contextlib as _contextlib
 
 from qkernels._convert import dequantize, quantize, quantize_multiplier, reorder, requantize
 from qkernels._elementwise import binary, select, unary
@@ -17,7 +17,7 @@ from qkernels.formats._gguf import from_gguf
 from qkernels.formats._linear import from_awq, from_gptq, from_matmul_nbits
 from qkernels.formats._torch import from_torch
 
-with suppress(ImportError):
+with _contextlib.suppress(ImportError):
     from qkernels import _threadpoolctl  # noqa: F401
 
 __version__ = "0.1.0"

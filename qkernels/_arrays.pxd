@@ -1,8 +1,11 @@
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
-from qkernels._c cimport QK_NO_TYPE, qk_array, qk_range, qk_runtime, qk_type
+from qkernels._c cimport QK_NO_TYPE, qk_array, qk_job, qk_range, qk_runtime, qk_type
 
+
+cdef enum:
+    ELEMENTS_WORTH_RELEASING_THE_GIL = 1 << 15
 
 cdef str type_name(qk_type element)
 cdef cnp.dtype type_dtype(qk_type element)
@@ -14,6 +17,7 @@ cdef Py_ssize_t as_index(x, str name, low, high) except? -1
 cdef tuple as_tuple(const ptrdiff_t *values, int count)
 
 cdef int describe(cnp.ndarray array, str name, qk_array *to, ptrdiff_t *dims) except -1
+cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept
 cdef qk_range scan(const qk_runtime *runtime, const qk_array *array) except *
 cdef qk_range integer_range(const qk_runtime *runtime, cnp.ndarray array, const qk_array *described) except *
 

@@ -3,13 +3,14 @@
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
 from qkernels._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_RANK, QK_NO_TYPE, QK_S16, QK_S32, QK_S4,
-                          QK_S64, QK_S8, QK_U16, QK_U4, QK_U8, qk_job, qk_job_init, qk_run, qk_scan, qk_size, qk_stride)
+                          QK_S64, QK_S8, QK_U16, QK_U4, QK_U8, qk_job_init, qk_job_size, qk_run, qk_scan, qk_size,
+                          qk_stride)
 
 import operator
 
 import numpy as np
 
-from qkernels._interop import BFLOAT16_BITS, INT4_BITS, named_dtype, to_array, to_dtype
+from qkernels._interop import BFLOAT16_BITS, INT4_BITS, distinct_values, named_dtype, to_array, to_dtype
 
 cnp.import_array()
 
@@ -116,6 +117,13 @@ cdef int describe(cnp.ndarray array, str name, qk_array *to, ptrdiff_t *dims) ex
     return 0
 
 
+cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept:
+    if qk_job_size(job) < ELEMENTS_WORTH_RELEASING_THE_GIL:
+        return qk_run(runtime, job)
+    with nogil:
+        return qk_run(runtime, job)
+
+
 cdef qk_range scan(const qk_runtime *runtime, const qk_array *array) except *:
     """The range of an array's integers or, for floats, of the bits of their float32 magnitudes."""
     cdef qk_scan found = qk_scan(array.type, qk_range(INT64_MAX, INT64_MIN))
@@ -126,7 +134,7 @@ cdef qk_range scan(const qk_runtime *runtime, const qk_array *array) except *:
     job.count, job.operands[0], job.ndim = 1, array[0], array.ndim
     for axis in range(array.ndim):
         job.shape[axis] = array.shape[axis] if array.strides[axis] else min(array.shape[axis], 1)
-    if not qk_run(runtime, &job):
+    if not run_job(runtime, &job):
         raise MemoryError
     return found.range
 
@@ -134,7 +142,8 @@ cdef qk_range scan(const qk_runtime *runtime, const qk_array *array) except *:
 cdef qk_range integer_range(const qk_runtime *runtime, cnp.ndarray array, const qk_array *described) except *:
     cdef qk_range found = scan(runtime, described)
     if found.low < 0 and array.descr.kind == b"u":  # the top bit is set
-        return qk_range(min(array.min(), INT64_MAX), min(array.max(), INT64_MAX))
+        values = distinct_values(array)
+        return qk_range(min(values.min(), INT64_MAX), min(values.max(), INT64_MAX))
     return found
 
 

@@ -19,6 +19,8 @@ cdef extern from "qkernels/array.h" nogil:
     bint qk_is_float(qk_type)
     int qk_size(qk_type)
     qk_range qk_type_range(qk_type)
+    bint qk_within(qk_range inner, qk_range outer)
+    qk_range qk_union(qk_range, qk_range)
     ptrdiff_t qk_stride(const qk_array *, int back)
     ptrdiff_t qk_ceil_div(ptrdiff_t, ptrdiff_t)
     ptrdiff_t qk_round_up(ptrdiff_t, ptrdiff_t)
@@ -30,7 +32,8 @@ cdef extern from "qkernels/float_mode.h" nogil:
 
 cdef extern from "qkernels/job.h" nogil:
     enum:
-        QK_MAX_OPERANDS
+        QK_MAX_OPERANDS, QK_PATH_COUNT
+    const char *qk_path_names[]
     ctypedef struct qk_job:
         void *kernel
         const void *program
@@ -63,10 +66,10 @@ cdef extern from "qkernels/qmul.h" nogil:
 
 cdef extern from "qkernels/binary.h" nogil:
     enum:
-        QK_NO_SLOT, QK_MAX_POST_OPS, QK_PUBLIC_STEP_COUNT
+        QK_NO_SLOT, QK_MAX_POST_OPS, QK_MAX_INSTRUCTIONS, QK_PUBLIC_STEP_COUNT
     ctypedef enum qk_step:
         QK_STEP_add, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_neg, QK_STEP_round
-        QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float
+        QK_STEP_and, QK_STEP_or, QK_STEP_xor, QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float
     ctypedef struct qk_step_info:
         const char *name
         int operands
@@ -76,22 +79,30 @@ cdef extern from "qkernels/binary.h" nogil:
     ctypedef union qk_constant:
         int32_t integer
         float real
+    ctypedef struct qk_instruction:
+        int slot
+    ctypedef struct qk_fused:
+        void *loop
     ctypedef struct qk_program:
         int length
+        qk_fused fused
+        qk_instruction code[]
     ctypedef struct qk_chain:
         qk_job job
         qk_program program
-        bint is_float
+        bint is_float, is_full
+        qk_range range
         qk_range ranges[QK_MAX_OPERANDS]
         qk_constant constants[QK_MAX_OPERANDS]
     void qk_chain_init(qk_chain *)
     int qk_chain_array(qk_chain *, const qk_array *)
     int qk_chain_integer(qk_chain *, int32_t)
-    int qk_chain_real(qk_chain *, float)
+    int qk_chain_real(qk_chain *, double)
     int qk_chain_keep(qk_chain *, int which)
     bint qk_chain_is_float(const qk_chain *, int slot)
     bint qk_chain_is_constant(const qk_chain *, int slot)
     void qk_chain_load(qk_chain *, int slot, int scale, int zero_point)
+    void qk_chain_load_to_cast(qk_chain *, int slot)
     void qk_chain_apply(qk_chain *, qk_step, int slot)
     void qk_chain_rescale(qk_chain *, int rounding, int multiplier, int shift, int zero_point)
     void qk_chain_select(qk_chain *, int condition, int chosen, int other)
@@ -105,7 +116,13 @@ cdef extern from "qkernels/binary.h" nogil:
         char *data
         ptrdiff_t count, pitch
         int copies
+    ctypedef struct qk_named_loop:
+        void *loop
+        const char *name
+    ctypedef struct qk_fused_loops:
+        const qk_named_loop *all
     ctypedef struct qk_binary_kernels:
+        const qk_fused_loops *loops
         void *scan
         void *extremes
         bint (*fit_ranges)(const qk_extremes *, qk_type code, bint symmetric, float *scales, char *zero_points) noexcept
@@ -114,7 +131,7 @@ cdef extern from "qkernels/runtime.h" nogil:
     enum:
         QK_FEATURE_COUNT, QK_MAX_THREADS
     ctypedef struct qk_cpu_report:
-        uint32_t leaf1_eax, leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0
+        uint32_t leaf1_eax, leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0, darwin_release, darwin_avx512
         uint64_t hwcap, hwcap2
     qk_cpu_report qk_read_cpu()
     uint32_t qk_cpu_features(const qk_cpu_report *)
@@ -125,12 +142,14 @@ cdef extern from "qkernels/runtime.h" nogil:
         uint32_t features
         const qk_binary_kernels *binary
         const qk_qmul_kernels *qmul
+        const qk_fused_loops *better_loops
     const qk_backend qk_backends[]
     ctypedef struct qk_runtime:
         const qk_backend *backend
         void *parallel
         int threads
         bint relays
+        uint32_t *paths
     void *qk_parallel
     int qk_threads_for(const qk_runtime *, double nanoseconds)
 
@@ -158,5 +177,6 @@ cdef extern from "qkernels/matmul.h" nogil:
         const char *engine
         const char *source
         const char *reason
+        bint outgrew_a_table
     const void *qk_bytes_engine(const qk_backend *, int bits)
     qk_matmul_report qk_run_matmul(const qk_runtime *, const qk_matmul *)

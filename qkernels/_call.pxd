@@ -2,14 +2,13 @@ cimport cython
 cimport numpy as cnp
 from cpython.ref cimport PyObject
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
-from qkernels._c cimport QK_MAX_OPERANDS, QK_MAX_RANK, qk_array, qk_chain, qk_job, qk_range, qk_runtime, qk_type
+from qkernels._c cimport QK_MAX_OPERANDS, QK_MAX_RANK, qk_array, qk_chain, qk_range, qk_runtime, qk_type
 
 
 cdef enum:
     INLINE_DIMS = 128
-    ELEMENTS_WORTH_RELEASING_THE_GIL = 1 << 15
     MOST_KEPT = 5 * QK_MAX_OPERANDS  # an array, its conversion, the dims of both, and a copy
 
 # The bulky part of a call. It lives on the caller's stack, where it need not be cleared.
@@ -42,6 +41,9 @@ cdef class Call:
     cdef int used_dims, main_ndim, axis
     cdef unsigned types_seen  # a bit per qk_type of the array operands
     cdef bint widened, compared, has_groups
+    # The Python integers whose bits have passed into the value: in any step, and in the latest.
+    cdef qk_range bit_patterns, last_patterns
+    cdef uint32_t paths
     cdef qk_range last_range  # of the last parameter
     cdef uint64_t parameters[2]  # a bit per slot
     cdef uint64_t unread[2]  # likewise: operands whose values nothing but the kernel has looked at
@@ -55,7 +57,8 @@ cdef class Call:
     cdef inline bint is_unread(self, int slot) noexcept:
         return self.unread[slot // 64] >> slot % 64 & 1
 
-    cdef void keep(self, value) noexcept
+    cdef int keep(self, value) except -1
+    cdef int check_room(self) except -1
     cdef ptrdiff_t *reserve(self, int count) except NULL
     cdef int add_array(self, cnp.ndarray array, str name) except -1
     cdef int prefer_lanes(self, int slot, bint as_float) except -1
@@ -72,7 +75,6 @@ cdef class Call:
 
 cdef PyObject *observe_next_call(PyObject *observer) noexcept
 cdef Call begin(Frame *frame, str op)
-cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept
 
 
 cdef inline bint is_single(cnp.ndarray array) noexcept:

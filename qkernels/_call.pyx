@@ -11,15 +11,20 @@ from libc.stdint cimport INT32_MAX, INT32_MIN
 from libc.string cimport memmove
 
 from qkernels._arrays cimport (as_array, as_index, as_tuple, check_not_self_overlapping, describe, element_type,
-                               integer_range, is_same_view, may_share_memory, new_array, redirect_to_copy, type_dtype,
-                               type_name)
-from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, QK_S32, QK_S64, qk_chain_array, qk_chain_finish,
-                          qk_chain_init, qk_chain_integer, qk_chain_is_constant, qk_chain_load, qk_chain_real,
-                          qk_chain_store, qk_enter_default_mode, qk_is_float, qk_job_size, qk_restore_mode, qk_run)
+                               integer_range, is_same_view, may_share_memory, new_array, redirect_to_copy, run_job,
+                               type_dtype, type_name)
+from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_INSTRUCTIONS, QK_NO_SLOT, QK_NO_TYPE, QK_S32, QK_S64, qk_chain_array,
+                          qk_chain_finish, qk_chain_init, qk_chain_integer, qk_chain_is_constant, qk_chain_load,
+                          qk_chain_real, qk_chain_store, qk_enter_default_mode, qk_is_float, qk_job, qk_job_size,
+                          qk_restore_mode, qk_type_range)
 from qkernels._runtime cimport is_tracing, read_runtime, report
 
 import sys
 from time import perf_counter
+
+import numpy as np
+
+from qkernels._interop import announce_write, distinct_values
 
 cnp.import_array()
 
@@ -66,10 +71,19 @@ cdef class Call:
             self.kept_count -= 1
             Py_XDECREF(self.frame.kept[self.kept_count])
 
-    cdef void keep(self, value) noexcept:
+    cdef int keep(self, value) except -1:
+        if self.kept_count == MOST_KEPT:
+            raise ValueError(f"{self.op} needs more than {MOST_KEPT} arrays; split its steps into two calls")
         Py_XINCREF(<PyObject *>value)
         self.frame.kept[self.kept_count] = <PyObject *>value
         self.kept_count += 1
+        return 0
+
+    cdef int check_room(self) except -1:
+        if self.chain.is_full:
+            raise ValueError(f"{self.op} needs more than {QK_MAX_OPERANDS} operands or {QK_MAX_INSTRUCTIONS} "
+                             "instructions; split its steps into two calls")
+        return 0
 
     cdef ptrdiff_t *reserve(self, int count) except NULL:
         if self.used_dims + count <= INLINE_DIMS:
@@ -80,10 +94,11 @@ cdef class Call:
         return <ptrdiff_t *><char *>block
 
     cdef int add_array(self, cnp.ndarray array, str name) except -1:
-        cdef qk_array *described = &self.chain.job.operands[self.chain.job.count]
-        describe(array, name, described, self.reserve(2 * array.ndim))
+        cdef qk_array described
+        describe(array, name, &described, self.reserve(2 * array.ndim))
         self.keep(array)
-        cdef int slot = qk_chain_array(self.chain, described)
+        cdef int slot = qk_chain_array(self.chain, &described)
+        self.check_room()
         self.frame.declared[slot] = described.type
         return slot
 
@@ -93,12 +108,13 @@ cdef class Call:
         cdef int slot
         value = cnp.PyArray_GETITEM(array, cnp.PyArray_DATA(array))
         if type(value) is tuple:  # the bits of a bfloat16
-            slot = qk_chain_real(self.chain, 0)
-            self.chain.constants[slot].integer = <int><unsigned>(value[0] << 16)
+            slot = qk_chain_real(self.chain, np.uint32(value[0] << 16).view(np.float32))
         elif as_float or qk_is_float(declared):
             slot = qk_chain_real(self.chain, float(value))
         else:
             slot = add_integer(self.chain, int(value), name)
+        if declared == QK_BOOL and not as_float:  # a result's dtype must not depend on which value it has
+            self.chain.ranges[slot] = qk_type_range(QK_BOOL)
         self.frame.declared[slot] = declared
         return slot
 
@@ -153,7 +169,7 @@ cdef class Call:
         if (declared == QK_S64 or (declared == QK_S32 and array.descr.kind == b"u")) and not is_single(array):
             values = integer_range(&self.runtime, array, &self.chain.job.operands[slot])
             if values.low < INT32_MIN or values.high > INT32_MAX:
-                raise overflow(name, array.min() if values.low < INT32_MIN else array.max())
+                raise overflow(name, values.low if values.low < INT32_MIN else distinct_values(array).max())
         else:
             self.unread[slot // 64] |= 1ULL << slot % 64
         if promotes:
@@ -228,25 +244,25 @@ cdef class Call:
         return 0
 
     cdef object run(self, const char *kernel):
+        self.check_room()
         if self.observer:
             (<Observer>self.observer).observe(self)
+        if self.tracing:
+            self.runtime.paths = &self.paths
         return self.finish(kernel, run_job(&self.runtime, &self.chain.job))
 
     cdef object finish(self, const char *kernel, int threads):
         if not threads:
             raise MemoryError("qkernels could not allocate its scratch memory")
+        if self.result is not None and not cnp.PyArray_CheckExact(self.result):
+            announce_write(self.result)
         if self.tracing:
             dtypes, shapes = zip(*self.traced)
-            report((self.op, self.runtime.backend.name.decode(), kernel.decode(), dtypes, shapes, threads,
-                    self.copied_bytes, perf_counter() - self.started, "; ".join(self.reasons)))
+            fields = (self.op, self.runtime.backend.name.decode(), kernel.decode(), dtypes, shapes, threads,
+                      self.copied_bytes, perf_counter() - self.started, "; ".join(self.reasons))
+            is_fused = kernel.startswith(b"fused")
+            report(fields, self.runtime.backend, self.paths, self.chain.program.fused.loop if is_fused else NULL)
         return self.result if self.scalar is None else self.scalar[()]
-
-
-cdef int run_job(const qk_runtime *runtime, const qk_job *job) noexcept:
-    if qk_job_size(job) < ELEMENTS_WORTH_RELEASING_THE_GIL:
-        return qk_run(runtime, job)
-    with nogil:
-        return qk_run(runtime, job)
 
 
 cdef int cast_into(const qk_runtime *runtime, qk_array *array, cnp.ndarray target, ptrdiff_t *dims) except -1:
@@ -261,7 +277,7 @@ cdef int cast_into(const qk_runtime *runtime, qk_array *array, cnp.ndarray targe
     qk_chain_load(&chain, qk_chain_array(&chain, array), QK_NO_SLOT, QK_NO_SLOT)
     qk_chain_store(&chain, QK_NO_SLOT, QK_NO_SLOT)
     qk_chain_finish(&chain, runtime.backend)
-    if not qk_run(runtime, &chain.job):
+    if not run_job(runtime, &chain.job):
         raise MemoryError
     chain.job.operands[0].grouped = array.grouped
     array[0] = chain.job.operands[0]

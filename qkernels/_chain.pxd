@@ -1,6 +1,9 @@
-from qkernels._c cimport qk_step, qk_type
+from qkernels._c cimport QK_BF16, QK_F16, QK_F32, QK_F64, qk_step, qk_type
 from qkernels._call cimport Call
 
+
+cdef enum:
+    FLOAT_TYPES = 1 << QK_F32 | 1 << QK_F16 | 1 << QK_BF16 | 1 << QK_F64
 
 # Which rule gives a result its dtype where the caller does not.
 cdef enum Default:
@@ -12,6 +15,7 @@ cdef struct Scaling:
 cdef qk_type tensor_type(Call call, int slot) noexcept
 cdef Scaling load(Call call, int slot, scale, zero_point, str scale_name, str zero_point_name) except *
 cdef int binary_step(op) except -1
+cdef void note_bit_pattern(Call call, int slot) noexcept
 cdef int apply(Call call, qk_step step, int slot) except -1
 cdef int rescale(Call call, int multiplier, int shift, int zero_point, rounding) except -1
 cdef (int, int) fixed_point(Call call, multiplier, shift, bint is_parameter) except *

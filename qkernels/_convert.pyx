@@ -1,6 +1,7 @@
 """Into and out of integers: each conversion is a load and a store of the chain kernel."""
 
-from qkernels._c cimport QK_NO_SLOT, qk_chain_finish, qk_chain_load, qk_chain_only_converts, qk_chain_store
+from qkernels._c cimport (QK_NO_SLOT, qk_chain_finish, qk_chain_load, qk_chain_load_to_cast, qk_chain_only_converts,
+                          qk_chain_store)
 from qkernels._call cimport Call, Frame, begin
 from qkernels._chain cimport (DEQUANTIZED, QUANTIZED, UNCHANGED, Scaling, choose_result, fixed_point, load, rescale,
                               run_chain)
@@ -57,7 +58,7 @@ def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, 
 
 @replayed
 def reorder(x, *, out=None, out_dtype=None):
-    """Copy `x` into C order, or into the layout of `out`, with a rounding and saturating cast.
+    """Copy `x` into C order, or into the layout of `out`, with a cast that rounds once and saturates.
 
     >>> qk.reorder(np.float32([[1.5, 300], [-2.5, 4]]).T, out_dtype=np.int8)
     array([[  2,  -2],
@@ -65,8 +66,9 @@ def reorder(x, *, out=None, out_dtype=None):
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "reorder")
-    qk_chain_load(call.chain, call.operand(x, "x"), QK_NO_SLOT, QK_NO_SLOT)
+    cdef int slot = call.operand(x, "x")
     choose_result(call, out, out_dtype, UNCHANGED, None, 0, None, None, True)
+    qk_chain_load_to_cast(call.chain, slot)
     qk_chain_store(call.chain, QK_NO_SLOT, QK_NO_SLOT)
     return run_chain(call)
 

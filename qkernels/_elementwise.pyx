@@ -2,7 +2,7 @@
 
 from qkernels._c cimport qk_chain_keep, qk_chain_select, qk_step
 from qkernels._call cimport Call, Frame, begin
-from qkernels._chain cimport add_post_ops, add_step, apply, binary_step, load, run_chain, store
+from qkernels._chain cimport add_post_ops, add_step, apply, binary_step, load, note_bit_pattern, run_chain, store
 
 from qkernels._replay import replayed
 
@@ -63,6 +63,8 @@ def select(condition, a, b, *, post_ops=(), out=None, out_dtype=None):
     cdef Call call = begin(&frame, "select")
     cdef int mask = call.operand(condition, "condition", False)
     cdef int first = call.operand(a, "a"), second = call.operand(b, "b")
+    note_bit_pattern(call, first)
+    note_bit_pattern(call, second)
     qk_chain_select(call.chain, mask, first, second)
     add_post_ops(call, post_ops)
     store(call, out, out_dtype, None, 0)

@@ -1,9 +1,12 @@
 """Turns what people pass into ndarrays and dtypes. Plain ndarrays never come here."""
 
 import sys
+from collections.abc import Buffer
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 ML_DTYPES = ("bfloat16", "int4", "uint4")
@@ -33,7 +36,7 @@ def to_dtype(spelling: Any, name: str) -> np.dtype[Any]:
         return named_dtype(spelling)
     try:
         dtype: np.dtype[Any] = np.dtype(spelling)
-    except (TypeError, ValueError, SyntaxError):
+    except TypeError, ValueError, SyntaxError:
         raise TypeError(f"{name} is {spelling!r}; it must be a dtype, such as 'int8' or np.float32") from None
     return dtype
 
@@ -53,6 +56,29 @@ def _tensor_view(tensor: Any, name: str) -> NDArray[Any]:
     return view.view(BFLOAT16_BITS) if tensor.dtype == torch.bfloat16 else view
 
 
+def _from_dlpack(x: Any, name: str) -> NDArray[Any]:
+    with suppress(ImportError):
+        import ml_dtypes  # noqa: F401  # it teaches NumPy DLPack's bfloat16
+    try:
+        return np.from_dlpack(x)
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise TypeError(
+            f"{name} is a DLPack object that NumPy cannot read: {error} It must be on the CPU, and bfloat16 needs the "
+            "ml_dtypes package"
+        ) from None
+
+
+def distinct_values(array: NDArray[Any]) -> NDArray[Any]:
+    """A view without the repeats of broadcasting, which can take hours to scan although they use no memory."""
+    if array.flags.forc:
+        return array
+    once = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
+    start, end = byte_bounds(once)
+    # Sliding windows repeat elements too. If there are too many, a copy fails at once, where a scan would go on.
+    overlaps_itself = once.nbytes > end - start
+    return once.copy() if overlaps_itself else once
+
+
 def to_array(x: Any, name: str) -> NDArray[Any]:
     """Shares memory with `x` wherever it has any."""
     if isinstance(x, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
@@ -60,7 +86,7 @@ def to_array(x: Any, name: str) -> NDArray[Any]:
     if _is_tensor(x):
         return _tensor_view(x, name)
     if hasattr(x, "__dlpack__") and not hasattr(x, "__array__"):
-        return np.from_dlpack(x)
+        return _from_dlpack(x, name)
     try:
         array = np.asarray(memoryview(x) if isinstance(x, bytes) else x)
     except ValueError as error:
@@ -70,15 +96,40 @@ def to_array(x: Any, name: str) -> NDArray[Any]:
     return array
 
 
+def _own_memory(out: Any) -> NDArray[Any]:
+    """Through DLPack or the buffer protocol. `__array__` does not promise to share memory."""
+    if hasattr(out, "__dlpack__"):
+        return _from_dlpack(out, "out")
+    if isinstance(out, Buffer):
+        return np.asarray(memoryview(out))
+    raise TypeError(f"out is a {type(out).__name__}; it must be a writable array, tensor or buffer")
+
+
 def to_writable_array(out: Any) -> NDArray[Any]:
     if _is_tensor(out) and out.requires_grad:
         raise ValueError("out is a tensor that requires grad; pass out.detach()")
-    if isinstance(out, np.ndarray) or hasattr(out, "__dlpack__"):
+    if isinstance(out, np.ndarray) or _is_tensor(out):
         return to_array(out, "out")
-    try:
-        return np.asarray(memoryview(out))
-    except TypeError:
-        raise TypeError(f"out is a {type(out).__name__}; it must be a writable array, tensor or buffer") from None
+    array = _own_memory(out)
+    # Two copies that are alive at once cannot have the same address.
+    if array.size and array.ctypes.data != _own_memory(out).ctypes.data:
+        raise TypeError(
+            f"out is a {type(out).__name__}, which hands out copies of its memory; the result would be lost"
+        )
+    return array
+
+
+def announce_write(out: Any) -> None:
+    """Lets autograd refuse a backward pass that needs what a tensor held before."""
+    if _is_tensor(out):
+        sys.modules["torch"].autograd.graph.increment_version(out)
+
+
+def is_python_integers(x: Any) -> bool:
+    """Whether `x` is an int or a nest of sequences of them: integers that have no dtype."""
+    if isinstance(x, list | tuple):
+        return all(map(is_python_integers, x))
+    return isinstance(x, int | range)
 
 
 def to_codes(x: Any, name: str, preferred: tuple[str, ...] = ("int8", "uint8"), including: int = 0) -> NDArray[Any]:

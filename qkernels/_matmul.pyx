@@ -11,7 +11,7 @@ from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_PANEL, QK_S32, QK_S8, QK_SHORT_
                           qk_job_size, qk_matmul, qk_matmul_report, qk_round_up, qk_run_matmul, qk_size, qk_type,
                           qk_weight_part)
 from qkernels._call cimport Call, Frame, begin, is_single
-from qkernels._chain cimport add_post_ops, store
+from qkernels._chain cimport FLOAT_TYPES, add_post_ops, store
 from qkernels._panels cimport Panels
 
 import sys
@@ -19,7 +19,7 @@ import sys
 import numpy as np
 
 from qkernels._convert import reorder
-from qkernels._interop import to_codes
+from qkernels._interop import is_python_integers, to_codes
 from qkernels._pack_weights import pack_weights
 from qkernels._runtime import composite
 from qkernels._weights import PackedWeights
@@ -66,7 +66,9 @@ cdef int set_shape(Call call, qk_matmul *m, Panels w, cnp.ndarray x) except -1:
     cdef qk_array *batch = &m.weight_batch
     cdef int axis, batch_ndim = len(w.batch_shape)
     if not x.ndim or x.shape[x.ndim - 1] != m.weights.k:
-        raise ValueError(f"x has shape {(<object>x).shape}; its last axis must have the K of w, {m.weights.k}")
+        fits_transposed = x.ndim and m.has_columns and x.shape[x.ndim - 1] == m.weights.n
+        hint = ". Weights are (K, N), so the weight of a Linear layer needs .T" if fits_transposed else ""
+        raise ValueError(f"x has shape {(<object>x).shape}; its last axis must have the K of w, {m.weights.k}{hint}")
     batch.ndim = batch_ndim + (x.ndim > 1)
     batch.shape = call.reserve(2 * batch.ndim)
     batch.strides = batch.shape + batch.ndim
@@ -89,22 +91,22 @@ cdef int set_shape(Call call, qk_matmul *m, Panels w, cnp.ndarray x) except -1:
     return 0
 
 
-cdef object per_row(x, str name, const qk_matmul *m):
+cdef object per_row(parameter, str name, const qk_matmul *m, cnp.ndarray x):
     """Checks the shape of an array of parameters of x, and gives it the product's axes."""
-    if type(x) is float or type(x) is int:
-        return x
-    cdef object array = as_array(x, name)
+    if type(parameter) is float or type(parameter) is int:
+        return parameter
+    cdef object array = as_array(parameter, name)
     if is_single(array):
         return array
-    wanted = (*as_tuple(m.shape, m.ndim), 1)
+    wanted = (*[1] * (m.ndim + 1 - x.ndim), *as_tuple(<ptrdiff_t *>x.shape, x.ndim - 1), 1)
     if array.ndim > len(wanted) or any([have not in (1, want) for have, want in zip(array.shape[::-1], wanted[::-1])]):
         raise ValueError(f"{name} has shape {array.shape}; it must be a scalar, or one per row: {wanted}")
     return array if m.has_columns else array[..., 0]
 
 
-cdef int set_x_zero_point(Call call, qk_matmul *m, zero_point, qk_type element) except -1:
+cdef int set_x_zero_point(Call call, qk_matmul *m, zero_point, cnp.ndarray x, qk_type element) except -1:
     cdef int slot = call.chain.job.count
-    zero_point = per_row(zero_point, "x_zero_point", m)
+    zero_point = per_row(zero_point, "x_zero_point", m, x)
     m.has_x_zero_point = parameters.zero_point(call, zero_point, "x_zero_point", element) != QK_NO_SLOT
     m.is_shifted = m.has_x_zero_point or element == QK_U8
     call.chain.job.count, call.parameters[0] = slot, 0  # it is not the chain's to apply
@@ -115,7 +117,7 @@ cdef int set_x_zero_point(Call call, qk_matmul *m, zero_point, qk_type element) 
     return 0
 
 
-cdef int add_bias(Call call, qk_matmul *m, bias) except -1:
+cdef int add_bias(Call call, qk_matmul *m, bias, bint has_scales) except -1:
     cdef qk_job *job = &call.chain.job
     shape = as_tuple(job.shape, job.ndim)
     cdef int slot = call.operand(bias, "bias")
@@ -123,6 +125,12 @@ cdef int add_bias(Call call, qk_matmul *m, bias) except -1:
         raise ValueError(f"bias has shape {np.shape(bias)}; it must broadcast to the product's, {shape}")
     if qk_chain_is_float(call.chain, slot):
         return slot
+    if is_python_integers(bias):
+        if not np.any(bias):
+            return QK_NO_SLOT
+        if m.exact and has_scales:
+            raise TypeError("bias holds Python integers, which with scales could mean two things; pass floats for real "
+                            "values, or np.int32 for the units of the sum")
     if not m.exact:
         raise TypeError("bias holds integers, which are in the units of an exact sum, but with a float x, grouped "
                         "scales or an offset there is none; pass floats")
@@ -135,12 +143,13 @@ cdef int add_bias(Call call, qk_matmul *m, bias) except -1:
     return QK_NO_SLOT
 
 
-cdef int load_product(Call call, qk_matmul *m, Panels w, bias, x_scale) except -1:
+cdef int load_product(Call call, qk_matmul *m, cnp.ndarray x, Panels w, bias, x_scale) except -1:
     """Starts the chain with the product, its scales and the bias."""
     cdef int factor = QK_NO_SLOT
     if x_scale is not None:
-        factor = parameters.scale(call, per_row(x_scale, "x_scale", m), "x_scale", False)
-    cdef int columns, bias_slot = QK_NO_SLOT if bias is None else add_bias(call, m, bias)
+        factor = parameters.scale(call, per_row(x_scale, "x_scale", m, x), "x_scale", False)
+    cdef bint has_scales = x_scale is not None or w.column_scales is not None
+    cdef int columns, bias_slot = QK_NO_SLOT if bias is None else add_bias(call, m, bias, has_scales)
     if m.exact and w.column_scales is not None:
         scales = w.column_scales
         columns = call.add_array(scales if m.weight_batch.ndim > len(w.batch_shape) else scales[..., 0, :], "scale")
@@ -206,6 +215,9 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     cdef qk_type element = element_type(activations.descr, "x")
     if not qk_is_float(element) and element not in (QK_S8, QK_U8):
         raise TypeError(f"x has dtype {activations.dtype}; it must be a float type, int8 or uint8")
+    if qk_is_float(element) and x_scale is not None:
+        raise TypeError(f"x_scale describes integer codes, but x has dtype {activations.dtype}; to scale the product, "
+                        "pass post_ops=[('mul', scale)]")
     cdef Panels panels = (w._panels if isinstance(w, PackedWeights) else w if type(w) is Panels
                           else pack_plain_array(call, w, &m))
     m.weights, m.exact = panels.read(), panels.has_single_sum and not qk_is_float(element)
@@ -218,24 +230,27 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     frame.declared[qk_chain_array(call.chain, &product)] = element
     call.chain.job.operands[PRODUCT].type = QK_F32  # unless it turns out to be an exact sum
     m.long_bias, m.long_bias_stride = qk_array(<char *>&NO_BIAS, NULL, NULL, 0, QK_S32, False, False), 0
-    set_x_zero_point(call, &m, x_zero_point, element)
+    set_x_zero_point(call, &m, x_zero_point, activations, element)
     if (m.is_shifted and m.exact and m.weights.k <= QK_SUMMABLE_K
             and qk_bytes_engine(call.runtime.backend, m.weights.bits)):
         set_column_sums(&m, panels)
-    load_product(call, &m, panels, bias, x_scale)
+    load_product(call, &m, activations, panels, bias, x_scale)
     add_post_ops(call, post_ops)
     call.widened = True
-    if qk_is_float(element):
-        call.types_seen = 1 << element
+    # Only a float x can narrow the result.
+    call.types_seen = call.types_seen & ~FLOAT_TYPES | 1 << (element if qk_is_float(element) else QK_F32)
     store(call, out, out_dtype, out_scale, out_zero_point, True)
     set_activations(call, &m, panels, activations)
 
+    call.check_room()
     m.chain = &call.chain.job
     m.only_copies = call.chain.program.length == 2 and m.chain.operands[0].type == m.chain.operands[PRODUCT].type
     qk_chain_finish(call.chain, call.runtime.backend)
     cdef qk_matmul_report report
     with nogil:
         report = qk_run_matmul(&call.runtime, &m)
+    if report.outgrew_a_table:
+        raise RuntimeError("matmul cut its rows into more bands than its table holds; this is a fault in qkernels")
     if not call.tracing or not report.threads:
         return call.finish("", report.threads)
     if report.reason:

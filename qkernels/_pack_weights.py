@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 
 from qkernels import _packing as packing
 from qkernels._arrays import checked_index
 from qkernels._convert import reorder
 from qkernels._elementwise import binary
-from qkernels._interop import to_array, to_codes
+from qkernels._interop import distinct_values, to_array, to_codes
 from qkernels._packing import Array
 from qkernels._panels import PANEL, Panels
 from qkernels._runtime import composite
@@ -32,24 +31,13 @@ def check_bits_and_groups(bits: Any, group_size: Any) -> tuple[int, int | None]:
     return int(bits), None if group_size is None else checked_index(group_size, "group_size", 1, sys.maxsize)
 
 
-def _distinct(values: Array) -> Array:
-    """A view without the repeats of broadcasting, which can take hours to scan although they use no memory."""
-    if values.flags.forc:
-        return values
-    once = values[tuple(slice(None) if stride else slice(1) for stride in values.strides)]
-    start, end = byte_bounds(once)
-    # Sliding windows repeat elements too. If there are too many, a copy fails at once, where a scan would go on.
-    overlaps_itself = once.nbytes > end - start
-    return once.copy() if overlaps_itself else once
-
-
 def _converted(values: Array, dtype: Any) -> Array:
-    return np.broadcast_to(_distinct(values).astype(dtype), values.shape)
+    return np.broadcast_to(distinct_values(values).astype(dtype), values.shape)
 
 
 def _check_range(values: Array, name: str, bits: int, signed: bool) -> tuple[int, int]:
     lowest = -packing.code_bias(bits, signed)
-    values = _distinct(values)
+    values = distinct_values(values)
     low, high = (int(values.min()), int(values.max())) if values.size else (0, 0)
     if low < lowest or high >= lowest + (1 << bits):
         kind = f"{'int' if signed else 'uint'}{bits}"
@@ -77,7 +65,7 @@ def _checked_zero_point(given: Any) -> Array:
 
 
 def _checked_codes(given: Any, bits: int, zero_point: Array) -> Array:
-    unsigned_first = _distinct(zero_point).max(initial=0) > 127 or (
+    unsigned_first = distinct_values(zero_point).max(initial=0) > 127 or (
         bits == 4 and isinstance(given, list | tuple) and to_array(given, "codes").max(initial=0) > 7
     )
     codes = _widen_nibbles(to_codes(given, "codes", ("uint8", "int8") if unsigned_first else ("int8", "uint8")))
@@ -115,7 +103,7 @@ def _real_parameter(given: Any, name: str, shape: tuple[int, ...], group_size: i
 
 
 def _float32_blocks(values: Array, name: str) -> Iterator[Array]:
-    distinct = np.atleast_1d(_distinct(values))
+    distinct = np.atleast_1d(distinct_values(values))
     # Blocks that follow the order in memory need no transposing.
     distinct = distinct.transpose(np.argsort(np.abs(distinct.strides))[::-1].tolist())
     for index in packing.blocks(distinct.shape):

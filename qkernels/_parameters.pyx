@@ -11,9 +11,15 @@ from qkernels._call cimport is_single
 
 import numpy as np
 
+from qkernels._interop import distinct_values
+
 cnp.import_array()
 
 cdef int64_t INFINITY_BITS = 0x7f800000
+
+
+cdef ptrdiff_t length_of(const qk_array *array, int back) noexcept:
+    return array.shape[array.ndim - 1 - back] if back < array.ndim else 1
 
 
 cdef int axis_of_vector(Call call, ptrdiff_t length, str name) except -1:
@@ -54,6 +60,22 @@ cdef int add_parameter(Call call, cnp.ndarray array, str name) except -1:
     return slot
 
 
+cdef int check_belongs_to(Call call, int first_slot, int owner) except -1:
+    """The parameters from `first_slot` on describe an operand, so each of its elements must get just one value."""
+    cdef qk_job *job = &call.chain.job
+    cdef const qk_array *operand = &job.operands[owner]
+    cdef const qk_array *parameter
+    cdef int slot, back
+    for slot in range(first_slot, job.count):
+        parameter = &job.operands[slot]
+        for back in range(parameter.ndim):
+            if length_of(parameter, back) > 1 and length_of(operand, back) == 1:
+                name, shape = <str>call.frame.names[slot], as_tuple(parameter.shape, parameter.ndim)
+                raise ValueError(f"{name} has shape {shape}, so it varies along axis {-1 - back}; it must not, "
+                                 "because the operand that it describes is broadcast along that axis")
+    return 0
+
+
 cdef int check_grouping(Call call) except -1:
     """With group_size, arrays of parameters of which none has a value per group are a mistake."""
     cdef qk_job *job = &call.chain.job
@@ -81,7 +103,8 @@ cdef int scale(Call call, x, str name, bint divides) except -1:
         elif qk_is_float(element_type(array.descr, name)):
             slot = add_parameter(call, array, name)
         else:
-            slot = add_parameter(call, array.astype(np.float32), name)
+            floats = np.broadcast_to(distinct_values(array).astype(np.float32), (<object>array).shape)
+            slot = add_parameter(call, floats, name)
     if qk_chain_is_constant(call.chain, slot):
         call.last_range.low = call.last_range.high = call.chain.constants[slot].integer & INT32_MAX
     else:

@@ -3,13 +3,13 @@
 cimport numpy as cnp
 
 from qkernels cimport _parameters as parameters
-from qkernels._arrays cimport as_array, new_array, scan, type_dtype
+from qkernels._arrays cimport as_array, new_array, run_job, scan, type_dtype
 from qkernels._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, QK_QMUL_LARGEST_MULTIPLIER, QK_QMUL_MULTIPLIER, QK_S8,
                           QK_STEP_add, QK_STEP_div, QK_STEP_mul, QK_STEP_neg, QK_U8, qk_array, qk_chain, qk_chain_apply,
                           qk_chain_array, qk_chain_finish, qk_chain_init, qk_chain_is_constant, qk_chain_keep,
                           qk_chain_load, qk_chain_real, qk_chain_store, qk_constant, qk_job, qk_job_size,
                           qk_qmul_program, qk_type)
-from qkernels._call cimport Call, Frame, begin, run_job
+from qkernels._call cimport Call, Frame, begin
 from qkernels._chain cimport QUANTIZED, choose_result, run_chain
 
 from qkernels._interop import to_codes
@@ -137,11 +137,15 @@ cdef object run(str op, Operation operation, lhs, rhs, lhs_scale, rhs_scale, res
 
     cdef int[3] scales, zero_points
     cdef qk_type[3] types = [QK_NO_TYPE, frame.declared[LHS], frame.declared[RHS]]
+    cdef int first_slot = job.count
     zero_points[LHS] = parameters.zero_point(call, lhs_zero_point, "lhs_zero_point", types[LHS])
-    zero_points[RHS] = parameters.zero_point(call, rhs_zero_point, "rhs_zero_point", types[RHS])
     scales[0] = parameters.scale(call, lhs_scale, "lhs_scale", False)
+    parameters.check_belongs_to(call, first_slot, LHS)
     cdef float largest_lhs = from_bits(call.last_range.high)
+    first_slot = job.count
+    zero_points[RHS] = parameters.zero_point(call, rhs_zero_point, "rhs_zero_point", types[RHS])
     scales[1] = parameters.scale(call, rhs_scale, "rhs_scale", False)
+    parameters.check_belongs_to(call, first_slot, RHS)
     cdef float largest_rhs = from_bits(call.last_range.high)
     scales[2] = parameters.scale(call, res_scale, "res_scale", True)
     cdef float smallest = from_bits(call.last_range.low)

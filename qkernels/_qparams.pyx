@@ -3,10 +3,10 @@
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
-from qkernels._arrays cimport as_array, as_dtype, describe, new_array, result_type, type_dtype
+from qkernels._arrays cimport as_array, as_dtype, describe, new_array, result_type, run_job, type_dtype
 from qkernels._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_ceil_div, qk_extremes, qk_is_float, qk_job,
                           qk_job_size, qk_size, qk_threads_for, qk_type)
-from qkernels._call cimport Call, Frame, begin, run_job
+from qkernels._call cimport Call, Frame, begin
 
 import numpy as np
 
@@ -22,7 +22,8 @@ cdef int find_extremes(Call call, qk_array x, const qk_array *layout, qk_extreme
     cdef ptrdiff_t count = 1
     cdef int axis
     for axis in range(x.ndim):
-        job.shape[axis] = x.shape[axis]
+        only_repeats = not x.strides[axis] and layout.shape[axis] == 1 and not layout.grouped
+        job.shape[axis] = min(x.shape[axis], 1) if only_repeats else x.shape[axis]
         count *= layout.shape[axis]
     cdef ptrdiff_t elements = qk_job_size(job)
     job.nanoseconds = 0.03

@@ -12,11 +12,11 @@ from libc.stdint cimport uint64_t, uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcmp, memcpy
 
-from qkernels._arrays cimport bounds, describe, wrap
+from qkernels._arrays cimport ELEMENTS_WORTH_RELEASING_THE_GIL, bounds, describe, wrap
 from qkernels._c cimport (QK_LINE, QK_MAX_OPERANDS, QK_MAX_RANK, qk_align, qk_array, qk_enter_default_mode,
                           qk_free_prepared, qk_job, qk_job_size, qk_prepare, qk_prepared, qk_prepared_bytes,
                           qk_restore_mode, qk_round_up, qk_run_prepared, qk_runtime)
-from qkernels._call cimport ELEMENTS_WORTH_RELEASING_THE_GIL, Call, Observer, observe_next_call
+from qkernels._call cimport Call, Observer, observe_next_call
 from qkernels._runtime cimport is_tracing, read_runtime
 from qkernels._signature cimport MOST_ARRAYS, MOST_WORDS, Signature, add_values, find_argument, hash_of, release
 

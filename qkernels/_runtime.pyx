@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from cpython.contextvars cimport get_value
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t, uintptr_t
 
-from qkernels._c cimport (QK_FEATURE_COUNT, QK_MAX_THREADS, qk_backend, qk_backends, qk_cpu_features,
-                          qk_cpu_relays_well, qk_cpu_report, qk_enter_default_mode, qk_feature_names, qk_parallel,
-                          qk_read_cpu, qk_restore_mode)
+from qkernels._c cimport (QK_FEATURE_COUNT, QK_MAX_THREADS, QK_PATH_COUNT, qk_backends, qk_cpu_features,
+                          qk_cpu_relays_well, qk_cpu_report, qk_enter_default_mode, qk_feature_names, qk_fused_loops,
+                          qk_named_loop, qk_parallel, qk_path_names, qk_read_cpu, qk_restore_mode)
 
 from qkernels._cores import usable_cores
 from qkernels._records import CpuInfo, TraceRecord
@@ -37,11 +37,11 @@ cdef bint was_ever_traced = False
 
 
 cdef void read_runtime(qk_runtime *to) noexcept:
-    to.backend, to.parallel, to.threads, to.relays = backend, <void *>qk_parallel, threads, relays
+    to[0] = qk_runtime(backend=backend, parallel=<void *>qk_parallel, threads=threads, relays=relays, paths=NULL)
 
 
 cdef tuple current_listeners():
-    """The functions that want a TraceRecord of this call."""
+    """The functions that want this call's TraceRecord, and the names of the paths that it took."""
     return get_value(listeners, standing_listeners)
 
 
@@ -49,10 +49,34 @@ cdef bint is_tracing() except -1:
     return was_ever_traced and len(current_listeners()) > 0
 
 
-cdef int report(tuple fields) except -1:
+cdef dict names_of_loops(const qk_fused_loops *loops):
+    """From each loop's address."""
+    cdef const qk_named_loop *row = loops.all if loops else NULL
+    names = {}
+    while row and row.name:
+        names[<uintptr_t>row.loop] = row.name.decode()
+        row += 1
+    return names
+
+
+@functools.cache
+def _loop_names(uintptr_t address):
+    cdef const qk_backend *its = <const qk_backend *>address
+    return names_of_loops(its.binary.loops) | names_of_loops(its.better_loops)
+
+
+def fused_loops():
+    """For tests: the names of the fused loops of the back end in use."""
+    return set(_loop_names(<uintptr_t>backend).values())
+
+
+cdef int report(tuple fields, const qk_backend *used, uint32_t paths, const void *loop) except -1:
     record = TraceRecord(*fields)
+    names = {qk_path_names[path].decode() for path in range(QK_PATH_COUNT) if paths >> path & 1}
+    if loop:
+        names.add(_loop_names(<uintptr_t>used)[<uintptr_t>loop])
     for listener in current_listeners():
-        listener(record)
+        listener(record, names)
     return 0
 
 
@@ -137,11 +161,30 @@ cdef int choose_threads(count, str argument) except -1:
 
 
 def set_num_threads(n):
-    """Let later calls use up to `n` threads. QKERNELS_NUM_THREADS sets the first choice.
+    """Let later calls use up to `n` threads. QKERNELS_NUM_THREADS, or else OMP_NUM_THREADS, sets the first choice.
 
     >>> qk.set_num_threads(qk.cpuinfo().cores)
     """
     choose_threads(n, "n")
+
+
+@contextmanager
+def _listening(listener):
+    global was_ever_traced
+    was_ever_traced = True
+    token = listeners.set((*current_listeners(), listener))
+    try:
+        yield
+    finally:
+        listeners.reset(token)
+
+
+@contextmanager
+def paths_taken():
+    """For tests: collects the names of the kernels, fused loops and ways through the driver that calls take."""
+    taken = set()
+    with _listening(lambda record, paths: taken.update({record.kernel}, paths)):
+        yield taken
 
 
 @contextmanager
@@ -155,13 +198,9 @@ def trace():
     >>> calls[0].op, calls[0].dtypes, calls[0].copied_bytes
     ('unary', ('int8', 'int8'), 0)
     """
-    global was_ever_traced
-    calls, was_ever_traced = [], True
-    token = listeners.set((*current_listeners(), calls.append))
-    try:
+    calls = []
+    with _listening(lambda record, paths: calls.append(record)):
         yield calls
-    finally:
-        listeners.reset(token)
 
 
 def composite(function):
@@ -179,14 +218,24 @@ def composite(function):
     return call
 
 
-def _print_record(record):
+def _print_record(record, paths):
     print("qkernels:", *[f"{field}={value}" for field, value in record._asdict().items()], file=sys.stderr)
+
+
+cdef int default_threads() except -1:
+    """Process pools such as joblib's and Dask's share out the cores through OMP_NUM_THREADS.
+
+    That variable is not ours, so we ignore a value that we cannot read. A list starts with the outermost level.
+    """
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    asked = int(outermost) if outermost.isdecimal() else 0
+    return min(asked or usable_cores(), QK_MAX_THREADS)
 
 
 cdef int read_environment() except -1:
     global standing_listeners, was_ever_traced
     choose_backend(os.environ.get("QKERNELS_BACKEND") or backends()[0], "QKERNELS_BACKEND")
-    count = os.environ.get("QKERNELS_NUM_THREADS", "").strip() or str(min(usable_cores(), QK_MAX_THREADS))
+    count = os.environ.get("QKERNELS_NUM_THREADS", "").strip() or str(default_threads())
     if not count.isdecimal():
         raise ValueError(f"QKERNELS_NUM_THREADS is {count!r}; it must be an integer from 1 to {QK_MAX_THREADS}")
     choose_threads(int(count), "QKERNELS_NUM_THREADS")

@@ -69,9 +69,33 @@ ARITHMETIC = {
 }
 
 
+def unrounded(x):
+    """In float64, which holds every value of every type exactly."""
+    return np.asarray(x).astype(np.float64)
+
+
+def is_no_bound(name, value, operand):
+    infinity = {"min": np.inf, "max": -np.inf}.get(name)
+    return value.dtype == np.int64 and np.size(operand) == 1 and lanes(operand).item() == infinity
+
+
+@quiet
+def compare(name, a, b):
+    """An integer is compared exactly with anything. Two floats are compared in float32."""
+    if is_float(np.asarray(a).dtype) and is_float(np.asarray(b).dtype):
+        a, b = lanes(a), lanes(b)
+    return np.asarray(getattr(operator, name)(unrounded(a), unrounded(b))).astype(np.int64)
+
+
 @quiet
 def step(value, spelled):
+    """`value` is in lanes, or is the float64 array that the chain starts with."""
     name, *operands = (spelled,) if isinstance(spelled, str) else spelled
+    if name in COMPARISONS:
+        return compare(name, value, operands[0])
+    value = lanes(value)
+    if name in ("min", "max") and is_no_bound(name, value, operands[0]):
+        return value + np.zeros(np.shape(operands[0]), np.int64)
     if name == "clip":
         return step(step(value, ("max", operands[0])), ("min", operands[1]))
     if name == "rescale":
@@ -83,8 +107,6 @@ def step(value, spelled):
         return shift(name, *values)
     if name in ("div", "rdiv", "sqrt") or any(v.dtype == f32 for v in values):
         values = [v.astype(f32) for v in values]
-    if name in COMPARISONS:
-        return np.asarray(getattr(operator, name)(*values)).astype(np.int64)
     result = np.asarray(ARITHMETIC[name](*values))
     return result if result.dtype == f32 else saturate(result)
 
@@ -107,6 +129,27 @@ def store(value, dtype, scale=None, zero_point=0):
         value = value.astype(f32) / np.asarray(scale).astype(f32)
     rounded = np.rint(np.nan_to_num(np.asarray(value, np.float64))) + lanes(zero_point)
     return np.asarray(np.clip(rounded, *limits(dtype))).astype(np.int64).astype(dtype)
+
+
+def nearest_float(x, dtype):
+    """The nearest value of a 16-bit float type to each float64, with ties to even, by a search among all of them."""
+    info = ml_dtypes.finfo(dtype)
+    codes = np.arange(np.array(info.max, dtype).view(np.uint16) + 2, dtype=np.uint16)  # the last is infinity's
+    grid = codes.view(dtype).astype(np.float64)
+    grid[-1] = 2.0**info.maxexp
+    above = np.clip(np.searchsorted(grid, np.abs(x)), 1, len(grid) - 1)
+    middle = (grid[above - 1] + grid[above]) / 2
+    goes_up = (np.abs(x) > middle) | ((np.abs(x) == middle) & (above % 2 == 0))
+    magnitude = np.asarray(codes[above - 1 + goes_up]).view(dtype).astype(np.float64)
+    return np.where(np.isnan(x), np.nan, np.copysign(magnitude, x)).astype(dtype)
+
+
+@quiet
+def cast(x, dtype):
+    """Rounded once, from the source's own value."""
+    if is_float(dtype):
+        return unrounded(x).astype(dtype) if dtype == f32 else nearest_float(unrounded(x), dtype)
+    return store(unrounded(x), dtype)
 
 
 def chain(value, steps):

@@ -6,10 +6,13 @@ import os
 import subprocess
 import sys
 import textwrap
+from contextlib import contextmanager
 
 import ml_dtypes
 import numpy as np
 from reference import is_float, limits
+
+from qkernels._runtime import paths_taken
 
 bf16, int4, uint4 = ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.uint4
 FLOATS = [np.float32, np.float16, bf16]
@@ -112,6 +115,25 @@ def assert_same(got, want, note="", signed_zeros=True):
         got, want = got.astype(np.float64), want.astype(np.float64)
     same = (got == want) & ((np.signbit(got) == np.signbit(want)) | (not signed_zeros)) | np.isnan(got) & np.isnan(want)
     assert same.all(), f"{note}: at {np.argwhere(~same)[:3].tolist()}, {got[~same][:3]} should be {want[~same][:3]}"
+
+
+class OnlyDlpack:
+    def __init__(self, x):
+        self.x = x
+
+    def __dlpack__(self, **options):
+        return self.x.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self.x.__dlpack_device__()
+
+
+@contextmanager
+def taking(*paths, without=()):
+    """The calls in the block must take these kernels, fused loops or ways through the driver."""
+    with paths_taken() as taken:
+        yield
+    assert set(paths) <= taken and not set(without) & taken, taken
 
 
 def run_python(code, prelude="", before="", **environment):

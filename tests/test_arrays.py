@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from numpy.lib.stride_tricks import as_strided
-from support import FLOATS, INTEGERS, TYPES, assert_same, bf16, guarded, int4, run_python, uint4, values
+from support import FLOATS, INTEGERS, TYPES, OnlyDlpack, assert_same, bf16, guarded, int4, run_python, uint4, values
 
 import qkernels as qk
 
@@ -25,7 +25,9 @@ def ones(dtype, shape=(2, 3)):
 def test_default_dtype_of_a_pair(a, b):
     floats = {dtype for dtype in (a, b) if dtype in FLOATS}
     want = floats.pop() if len(floats) == 1 else f32 if floats else np.promote_types(a, b)
-    assert qk.binary("add", ones(a), ones(b)).dtype == (i32 if np.dtype(want).itemsize == 8 else want)
+    if {a, b} & set(FLOATS) and {a, b} & {i16, np.uint16, i32}:
+        want = f32
+    assert qk.binary("add", ones(a), ones(b)).dtype == (i32 if np.dtype(want) in (np.int64, bool) else want)
     assert qk.binary("lt", ones(a), ones(b)).dtype == bool
 
 
@@ -73,17 +75,6 @@ DEFAULTS = [
 def test_default_dtypes(index):
     call, want = DEFAULTS[index]
     assert call().dtype == np.dtype(want)
-
-
-class OnlyDlpack:
-    def __init__(self, x):
-        self.x = x
-
-    def __dlpack__(self, **options):
-        return self.x.__dlpack__(**options)
-
-    def __dlpack_device__(self):
-        return self.x.__dlpack_device__()
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,11 @@ def parameter(rng, shape, axis, draw):
     return scattered(rng, value), value
 
 
+def own_shape(x, shape):
+    """The shape over which the parameters of an operand may vary, with the rank of the whole call's."""
+    return (1,) * (len(shape) - np.ndim(x)) + np.shape(x)
+
+
 def scales(rng, around=0.05):
     def draw(shape):
         usual = around * rng.uniform(0.2, 3, shape) * pick(rng, [1, 1, 1, -1])
@@ -127,24 +132,25 @@ def test_chains(backend):
         main = np.broadcast_shapes(*map(np.shape, inputs.values()))
         quantized = function is not qk.select and rng.random() < 0.4
         axis = int(rng.integers(len(main))) if main else None
-        keywords, loaded = {"axis": axis} if quantized else {}, []
+        keywords, loaded, as_given = {"axis": axis} if quantized else {}, [], []
         for name, x in inputs.items():
-            scale, zero = None, 0
+            scale, zero, own = None, 0, own_shape(x, main)
             if quantized and rng.random() < 0.6:
-                keywords[f"{name}_scale"], scale = parameter(rng, main, axis, scales(rng))
+                keywords[f"{name}_scale"], scale = parameter(rng, own, axis, scales(rng))
             if quantized and isinstance(x, np.ndarray) and x.dtype.itemsize <= 4 and x.dtype.name != "uint32":
-                keywords[f"{name}_zero_point"], zero = parameter(rng, main, axis, zero_points(rng, x.dtype.type))
+                keywords[f"{name}_zero_point"], zero = parameter(rng, own, axis, zero_points(rng, x.dtype.type))
             loaded.append(ref.load(x, scale, zero))
+            as_given.append(x if scale is None and loaded[-1].dtype == np.float32 else loaded[-1])
 
         if function is qk.select:
             both = [v.astype(np.float32) if any(v.dtype == np.float32 for v in loaded) else v for v in loaded]
             first, value, spelled = condition, np.where(ref.lanes(condition) != 0, *both), []
         elif function is qk.unary:
             first = random_step(rng, loaded[0], shape, types, False)
-            value, spelled = ref.step(loaded[0], first), [first]
+            value, spelled = ref.step(as_given[0], first), [first]
         else:
             first = pick(rng, ANY_VALUE + INTEGER_VALUE * all(v.dtype == np.int64 for v in loaded))
-            value, spelled = ref.step(loaded[0], (first, loaded[1])), [first]
+            value, spelled = ref.step(as_given[0], (first, as_given[1])), [first]
         steps = []
         for _ in range(pick(rng, [0, 0, 1, 1, 2, 3, 6, 32 if np.prod(shape) < 5000 else 2])):
             steps.append(random_step(rng, value, shape, types, leaves_zero_sign_open(spelled + steps)))
@@ -169,10 +175,13 @@ def test_quantized_arithmetic(backend):
         lhs, rhs = (scattered(rng, values(rng, broadcast_part(rng, shape), dtype)) for dtype in types[:2])
         main = np.broadcast_shapes(lhs.shape, rhs.shape)
         axis = int(rng.integers(len(main))) if main else None
-        drawn = [
-            parameter(rng, main, axis, scales(rng, around)) for around in (0.05, 0.05, pick(rng, [0.1, 0.1, 1e-4]))
+        owners = [own_shape(lhs, main), own_shape(rhs, main), main]
+        sizes = [0.05, 0.05, pick(rng, [0.1, 0.1, 1e-4])]
+        drawn = [parameter(rng, own, axis, scales(rng, around)) for own, around in zip(owners, sizes, strict=True)]
+        zeros = [
+            parameter(rng, own if rng.random() < 0.2 else (), axis, zero_points(rng, dtype))
+            for own, dtype in zip(owners, types, strict=True)
         ]
-        zeros = [parameter(rng, main if rng.random() < 0.2 else (), axis, zero_points(rng, dtype)) for dtype in types]
         if rng.random() < 0.3:
             zeros = [(0, 0)] * 3
         keywords = {f"{name}_zero_point": zero[0] for name, zero in zip(("lhs", "rhs", "res"), zeros, strict=True)}
@@ -207,7 +216,7 @@ def test_reorder(backend):
         target = source if source in TYPES and rng.random() < 0.5 else pick(rng, [*TYPES, int4, uint4])
         shape = random_shape(rng)
         x = np.broadcast_to(scattered(rng, values(rng, broadcast_part(rng, shape), source)), shape)
-        check(rng, qk.reorder, (x,), {}, ref.store(ref.lanes(x), target), f"case {index}")
+        check(rng, qk.reorder, (x,), {}, ref.cast(x, target), f"case {index}")
 
 
 def test_requantize(backend):

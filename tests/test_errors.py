@@ -95,6 +95,7 @@ REFUSALS = [
     (qk.requantize, {"shift": 63}, ValueError, "shift holds 63.*1 to 62"),
     (qk.requantize, {"rounding": "even"}, ValueError, "rounding is 'even'.*double_up"),
     (qk.matmul, {"x": Q.T}, ValueError, r"x has shape \(3, 2\).*K of w, 3"),
+    (qk.matmul, {"w": np.ones((5, 3), i8)}, ValueError, r"K of w, 5.*Linear.*\.T"),
     (qk.matmul, {"x": 1.0}, ValueError, "x has shape"),
     (qk.matmul, {"x": Q.astype(i32)}, TypeError, "x has dtype int32"),
     (qk.matmul, {"w": np.ones((3, 3))}, TypeError, "w has dtype float64.*quantize_weights"),
@@ -213,7 +214,7 @@ def test_any_wrong_argument_is_refused_cleanly():
             arguments[name] = junk(rng)
         try:
             function(**arguments)
-        except (TypeError, ValueError, OverflowError):
+        except TypeError, ValueError, OverflowError:
             assert (out == 77).all(), f"case {index}"
             refused += 1
     assert refused

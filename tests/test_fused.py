@@ -1,4 +1,4 @@
-"""Random calls rarely hit one particular fused loop, so this runs every short chain of the kinds that have one."""
+"""Random calls rarely hit one particular fused loop, so these tests reach each of them, and assert that they have."""
 
 import itertools
 
@@ -8,8 +8,12 @@ import reference as ref
 from support import EFFORT, FLOATS, assert_same, guarded, values
 
 import qkernels as qk
+from qkernels._runtime import fused_loops, paths_taken
 
 TYPES = [*FLOATS, np.int8, np.uint8, np.int32]
+NARROW_TYPES = [np.int8, np.uint8, np.int16, np.uint16, np.bool_]
+ACTIVATIONS = ["exp", "tanh", "sigmoid", "silu", "gelu", "gelu_tanh"]
+LENGTH = 333
 # Each step with the type of its operand; None stands for that of the input.
 CHAINS = [
     *(
@@ -22,28 +26,60 @@ CHAINS = [
     [("mul", np.float32), ("mul", np.int8)],
     [("mul", np.float32), ("mul", np.float32), ("add", np.int32)],
     [("mul", np.float32), ("add", np.float32)],
+    [("mul", np.float32), ("add", None)],
     [("mul", np.float32), ("add", None), "relu"],
     [("add", None), "relu"],
     ["relu"],
+    [],
 ]
 
 
-@pytest.mark.parametrize("source", TYPES)
-def test_short_chains(backend, source):
-    rng, kernels = np.random.default_rng(0), set()
-    for chain, target, shape in itertools.product(CHAINS, TYPES, [(), (333,)]):
-        for scale, zero_point in [(None, 0), *[(0.37, 0), (0.25, 3)] * (np.dtype(target).itemsize == 1)]:
-            if rng.random() > EFFORT:
-                continue
-            x = guarded(values(rng, 333, source))
-            steps = [step if step == "relu" else (step[0], values(rng, shape, step[1] or source)) for step in chain]
-            with qk.trace() as calls:
-                got = qk.unary(
-                    steps[0], x, post_ops=steps[1:], out_scale=scale, out_zero_point=zero_point, out_dtype=target
-                )
-            assert_same(got, ref.store(ref.chain(ref.lanes(x), steps), target, scale, zero_point), chain, False)
-            kernels.add(calls[0].kernel)
-    assert {"fused", "chain"} <= kernels
+def candidate_chains(rng):
+    """Short chains, as (input, steps, dtype, store), among which every fused loop should be."""
+    for source, chain, target, shape in itertools.product(TYPES, CHAINS, TYPES, [(), (LENGTH,)]):
+        stores = [(None, 0)]
+        if np.dtype(target).itemsize == 1:
+            stores += [(0.37, 0), (0.25, 3), (0.37, values(rng, LENGTH, target).astype(np.int32))]
+        steps = [step if step == "relu" else (step[0], values(rng, shape, step[1] or source)) for step in chain]
+        yield from ((values(rng, LENGTH, source), steps, target, store) for store in stores)
+    for dtype, name, shape in itertools.product(
+        NARROW_TYPES, ["add", "sub", "min", "max", "and", "or", "xor", *ref.COMPARISONS], [(), LENGTH]
+    ):
+        target = np.bool_ if name in ref.COMPARISONS else dtype
+        yield values(rng, LENGTH, dtype), [(name, values(rng, shape, dtype))], target, (None, 0)
+        yield values(rng, LENGTH, dtype), [], dtype, (None, 0)
+    for dtype, target in itertools.product([np.int8, np.uint8], [np.int8, np.uint8, np.int32]):
+        yield values(rng, LENGTH, dtype), [("mul", -77), ("shl", 3)], target, (None, 0)
+    for rounding, (target, zero) in itertools.product(
+        ["single", "double", "double_up"], [(np.int8, 0), (np.int8, 3), (np.uint8, 3)]
+    ):
+        yield values(rng, LENGTH, np.int32), [("rescale", 1500000000, 40, rounding)], target, (None, zero)
+
+
+def test_every_fused_loop_equals_the_reference(backend):
+    rng, reached = np.random.default_rng(0), set()
+    for x, steps, target, (scale, zero_point) in candidate_chains(rng):
+        store = {"out_scale": scale, "out_zero_point": zero_point, "out_dtype": target}
+        with paths_taken() as taken:
+            got = qk.unary(("clip", None, None), guarded(x), post_ops=steps, **store)
+        if not taken <= reached or rng.random() < EFFORT:
+            assert_same(got, ref.store(ref.chain(ref.lanes(x), steps), target, scale, zero_point), taken, False)
+        reached |= taken
+    with paths_taken() as taken:
+        for dtype in [*FLOATS, np.int8]:
+            condition, a, b = (values(rng, LENGTH, its) for its in (np.bool_, dtype, dtype))
+            assert_same(qk.select(condition, a, b), np.where(condition, a, b))
+        for dtype, name in itertools.product(FLOATS, ACTIVATIONS):
+            x = rng.uniform(-9, 9, LENGTH).astype(dtype)
+            want = ref.FUNCTIONS[name](x.astype(np.float64))
+            np.testing.assert_allclose(ref.lanes(qk.unary(name, x)), want, 5e-7 if dtype == np.float32 else 2**-8, 5e-7)
+    # Plain copies go to the loops for narrow lanes, and a selection never has `where` alone.
+    never_chosen = {
+        f"{load}__none__none__none__none__{load.removeprefix('integer_')}"
+        for load in ("F16", "BF16", "integer_S8", "integer_U8")
+    }
+    never_chosen.add("narrow_1__narrow_where_U8__none__none__none__S32")
+    assert fused_loops() - reached - taken == never_chosen
 
 
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16, np.bool_])

@@ -18,8 +18,6 @@ FUNCTIONS += [qk.PackedWeights.dequantize, qk.PackedWeights.take, qk.PackedWeigh
 
 
 def assert_examples_hold(text, name):
-    if "qk.save(" in text:
-        pytest.importorskip("safetensors")
     examples = doctest.DocTestParser().get_doctest(text, {"np": np, "qk": qk}, name, None, 0)
     assert examples.examples
     assert not doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE).run(examples).failed

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_runs, assert_same, bf16
+from support import OnlyDlpack, assert_runs, assert_same, bf16
 
 import qkernels as qk
 
@@ -72,11 +72,8 @@ def test_onnx_integer_matmuls(matmul_backend, rng):
     assert_same(qk.matmul(x, qk.pack_weights(codes, None, zeros), x_zero_point=131), want)
     scales = f32(rng.uniform(0.01, 0.02, 50))
     (want,) = onnx_operator("QLinearMatMul", [x, f32(0.03), u8(131), codes, scales, zeros, f32(0.9), u8(120)], [u8])
-    got = qk.matmul(
-        x, qk.pack_weights(codes, scales, zeros), x_scale=0.03, x_zero_point=131, out_scale=0.9, out_zero_point=120
-    )
-    assert np.abs(got.astype(int) - want).max() <= 1  # it folds the scales, which can move a tie
-    assert (got != want).mean() < 0.002
+    folded = qk.pack_weights(codes, f32(0.03) * scales / f32(0.9), zeros)
+    assert_same(qk.matmul(x, folded, x_zero_point=131, out_zero_point=120, out_dtype=u8), want)
 
 
 @pytest.mark.parametrize(("bits", "zeros"), [(4, None), (4, "packed"), (4, "floats"), (8, None), (8, "packed")])
@@ -163,6 +160,43 @@ def test_torch_tensors_are_shared_not_copied(torch):
     for wrong, message in [({"x": x.to_sparse()}, "x must be a dense"), ({"x": x, "out": x}, "requires grad")]:
         with pytest.raises((TypeError, ValueError), match=message):
             qk.reorder(**wrong)
+
+
+WRITERS = {
+    "binary": lambda out: qk.binary("mul", out, 10, out=out),
+    "unary": lambda out: qk.unary("neg", out, out=out),
+    "select": lambda out: qk.select(True, 1.0, out, out=out),
+    "dequantize": lambda out: qk.dequantize(i8([1, 2]), 0.5, out=out),
+    "reorder": lambda out: qk.reorder([5, 6], out=out),
+    "matmul": lambda out: qk.matmul(f32([1]), i8([[1, 2]]), out=out),
+    "a view": lambda out: qk.reorder([5], out=out[1:]),
+}
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_autograd_notices_a_tensor_that_was_overwritten(torch, name, dtype):
+    a, b = torch.ones(2, requires_grad=True, dtype=getattr(torch, dtype)), torch.ones(2, dtype=getattr(torch, dtype))
+    for _ in range(4):
+        y = (a * b).sum()
+        WRITERS[name](b)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.backward()
+    with torch.inference_mode():
+        WRITERS[name](torch.ones(2))
+
+
+def test_a_refused_call_leaves_the_tensors_version(torch):
+    out = torch.ones(2)
+    with pytest.raises(ValueError, match="out has shape"):
+        qk.reorder([1, 2, 3], out=out)
+    assert out._version == 0
+
+
+def test_bfloat16_through_dlpack(torch):
+    assert_same(qk.reorder(OnlyDlpack(torch.tensor([1.5, -2]).bfloat16())), np.array([1.5, -2], bf16))
+    with pytest.raises(TypeError, match="x is a DLPack object that NumPy cannot read"):
+        qk.reorder(OnlyDlpack(torch.ones(2, device="meta")))
 
 
 @pytest.mark.filterwarnings("ignore:.*deprecated")

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ NATIVE = "QEMU_CPU" not in os.environ and "san.so" not in os.environ.get("LD_PRE
 measures_memory = pytest.mark.skipif(sys.platform != "linux" or not NATIVE, reason="needs the process's true memory")
 
 PRELUDE = """
-import os, resource, sys, threading, time
+import os, sys, threading, time
 x = np.arange(300_000, dtype=np.float32)
 w = qk.pack_weights(np.ones((300, 200), np.int8))
 def work():
@@ -25,6 +26,7 @@ def work():
 def status(field):
     return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1])
 def limit_memory(spare):
+    import resource  # which Windows lacks
     resource.setrlimit(resource.RLIMIT_AS, (status("VmSize") * 1024 + spare if spare else -1, -1))
 qk.set_num_threads(4)
 """
@@ -61,40 +63,64 @@ def test_many_callers_while_settings_change():
             done.set()
 
 
-def test_large_calls_release_the_gil():
-    run("""
+@pytest.mark.parametrize("call", ["qk.unary('tanh', large, out=large)", "qk.binary('add', too_wide, 1)"])
+def test_large_calls_release_the_gil(call):
+    run(f"""
+        import contextlib
+        large, too_wide = np.ones(1 << 22, np.float32), np.full(1 << 22, -(2**40))
         sys.setswitchinterval(1000)
-        large, go, ran = np.ones(1 << 22, np.float32), threading.Event(), []
+        go, ran = threading.Event(), []
         threading.Thread(target=lambda: go.wait() and ran.append(1)).start()
         go.set()
         for _ in range(200):
             if not ran:
-                qk.unary("tanh", large, out=large)
+                with contextlib.suppress(OverflowError):
+                    {call}
         assert ran
     """)
 
 
+WATCHING_WORKERS = """
+        def threads():
+            return set(os.listdir("/proc/self/task"))
+        def activity(task):
+            return [line for line in open(f"/proc/self/task/{task}/status") if "ctxt" in line or "State" in line]
+        def once_asleep(workers):
+            for _ in range(100):
+                earlier = {task: activity(task) for task in workers}
+                time.sleep(0.1)
+                if all(activity(task) == lines and "running" not in str(lines) for task, lines in earlier.items()):
+                    return earlier
+            raise SystemExit("the workers never slept")
+"""
+
+
 @linux
 def test_the_pool_starts_late_and_then_sleeps():
-    run("""
-        before = set(os.listdir("/proc/self/task"))
+    run(f"""{WATCHING_WORKERS}
+        before = threads()
         qk.binary("add", x[:1000], 1)
-        assert set(os.listdir("/proc/self/task")) == before
+        assert threads() == before
         qk.set_num_threads(16)
         work()
-        workers = set(os.listdir("/proc/self/task")) - before
-        assert 1 <= len(workers) <= 15
-        def switches():
-            lines = (line for task in workers for line in open(f"/proc/self/task/{task}/status"))
-            return [line for line in lines if "ctxt" in line or "State" in line]
-        for _ in range(100):
-            earlier = switches()
-            time.sleep(0.1)
-            if earlier == switches() and not any("running" in line for line in earlier):
-                break
-        else:
-            raise SystemExit("the workers never slept")
+        assert 1 <= len(threads() - before) <= 15
+        once_asleep(threads() - before)
         work()
+    """)
+
+
+@linux
+def test_a_job_wakes_only_the_workers_that_it_has_room_for():
+    run(f"""{WATCHING_WORKERS}
+        before, large = threads(), np.ones(1 << 22, np.float32)
+        qk.set_num_threads(8)
+        qk.unary("tanh", large)
+        workers = threads() - before
+        earlier = once_asleep(workers)
+        qk.set_num_threads(3)
+        qk.unary("tanh", large)
+        later = once_asleep(workers)
+        assert (len(workers), sum(earlier[task] != later[task] for task in workers)) == (7, 2)
     """)
 
 
@@ -204,27 +230,10 @@ def test_no_full_size_temporaries():
 
 
 @measures_memory
-def test_a_million_calls_leak_nothing():
-    run("""
-        a, q, scale, out = x[:24].reshape(4, 6), np.ones((4, 6), np.int8), x[101:107], np.empty((4, 6), np.float32)
-        small, steps = qk.pack_weights(np.ones((6, 6), np.int8)), [("add", a[::-1]), "relu"]
-        def refused():
-            try:
-                qk.binary("add", a, q, a_scale=scale, out_scale=0)
-            except ValueError:
-                pass
-        calls = [
-            lambda: qk.binary("add", a, a), lambda: qk.binary("add", a, q, post_ops=steps, out=out), refused,
-            lambda: qk.ele_qadd(q, q, scale, 1, 2), lambda: qk.quantize(a, scale, q[0]),
-            lambda: qk.choose_qparams(a, axis=0), lambda: qk.requantize(q, 5, 2),
-            lambda: qk.matmul(q, small, bias=scale, x_zero_point=1), lambda: qk.select(q, a, 0),
-            lambda: qk.unary("abs", a[0], out=a[0, ::-1]),
-        ]
-        def state(rounds):
-            for _ in range(rounds):
-                for call in calls:
-                    call()
-            return status("RssAnon"), [sys.getrefcount(o) for o in (a, q, scale, out, small, steps, a.dtype, q.dtype)]
-        (memory, counts), (later_memory, later_counts) = state(1000), state(100_000)
-        assert later_memory - memory < 500 and counts == later_counts
+def test_no_public_function_leaks(tmp_path):
+    run(f"""
+        sys.path.insert(0, {str(Path(__file__).parent)!r})
+        os.chdir({str(tmp_path)!r})
+        import leaks
+        leaks.check(lambda: status("RssAnon"))
     """)

@@ -1,6 +1,7 @@
 """Back ends, dispatch, settings and tracing."""
 
 import contextvars
+import inspect
 import os
 import platform
 import threading
@@ -22,6 +23,7 @@ BUILT = backends_for(**dict.fromkeys(REGISTERS, 2**32 - 1))
 HASWELL = {"leaf1_ecx": 0x7FFAFBFF, "leaf7_ebx": 0x27AB, "xcr0": 7}
 SKYLAKE_X = HASWELL | {"leaf7_ebx": 0xD39FFFFB, "xcr0": 0xE7}
 SAPPHIRE_RAPIDS = SKYLAKE_X | {"leaf7_ecx": 1 << 11, "leaf7_1_eax": 0x30, "xcr0": 0x600E7}
+INTEL_MAC = SKYLAKE_X | {"xcr0": 7, "darwin_release": 2103, "darwin_avx512": 1}
 CPUS = {
     "Nehalem": ({"leaf1_ecx": 0x0098E3BD}, []),
     "Ivy Bridge": (HASWELL | {"leaf1_ecx": 0x7FBAE3FF, "leaf7_ebx": 0x281}, []),
@@ -34,6 +36,9 @@ CPUS = {
     "Cascade Lake": (SKYLAKE_X | {"leaf7_ecx": 1 << 11}, ["avx512_vnni", "avx512", "avx2"]),
     "Sapphire Rapids": (SAPPHIRE_RAPIDS, X86[:-1]),
     "Sapphire Rapids with AVX-512 state off": (SAPPHIRE_RAPIDS | {"xcr0": 7}, ["avx2_vnni", "avx2"]),
+    "a Mac that has not used AVX-512 yet": (INTEL_MAC, ["avx512", "avx2"]),
+    "a Mac whose signals corrupt mask registers": (INTEL_MAC | {"darwin_release": 2102, "xcr0": 0xE7}, ["avx2"]),
+    "a Mac that offers no AVX-512": (INTEL_MAC | {"darwin_avx512": 0}, ["avx2"]),
     "Cortex-A53": ({"hwcap": 0x8FF}, ["neon"]),
     "Neoverse N1": ({"hwcap": 0x10119FFF}, ["neon_dotprod", "neon"]),
     "Neoverse V1": ({"hwcap": 0xDFFFFFFF, "hwcap2": 0x1F201}, ARM[:-1]),
@@ -72,6 +77,20 @@ def test_environment_variables():
     assert "op=binary backend=scalar" in done.stderr
 
 
+@pytest.mark.parametrize(
+    ("ours", "openmp", "want"),
+    [("", "1", 1), ("", " 5,2", 5), ("3", "1", 3), ("", "999", 256), ("", "0", None), ("", "many", None)],
+)
+def test_the_thread_count_of_process_pools(ours, openmp, want):
+    done = assert_runs("print(qk.get_num_threads())", QKERNELS_NUM_THREADS=ours, OMP_NUM_THREADS=openmp)
+    assert int(done.stdout) == (want or qk.cpuinfo().cores)
+
+
+def test_only_public_names_are_exported():
+    modules = {name for name, value in vars(qk).items() if inspect.ismodule(value) and "qkernels" in value.__name__}
+    assert {name for name in vars(qk) if not name.startswith("_")} - modules == set(qk.__all__)
+
+
 @pytest.mark.parametrize("name", ["QKERNELS_BACKEND", "QKERNELS_NUM_THREADS", "QKERNELS_VERBOSE"])
 def test_a_bad_environment_variable_is_named(name):
     assert f"ValueError: {name} is 'lots'" in run_python("", **{name: "lots"}).stderr
@@ -90,7 +109,7 @@ def test_a_bad_environment_variable_is_named(name):
     ],
 )
 def test_container_quotas(tmp_path, monkeypatch, files, want):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(os, "process_cpu_count", lambda: 64)
     contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (contents | {"proc/self/cgroup": "3:cpu,cpuacct:/old\n0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -37,18 +37,19 @@ typedef struct {
 } qk_range;
 
 QK_INLINE bool qk_within(qk_range inner, qk_range outer) { return inner.low >= outer.low && inner.high <= outer.high; }
+QK_INLINE qk_range qk_union(qk_range a, qk_range b) { return (qk_range){QK_MIN(a.low, b.low), QK_MAX(a.high, b.high)}; }
 QK_INLINE bool qk_is_float(qk_type type) { return type <= QK_F64; }
 
 QK_INLINE int qk_size(qk_type type) {
 #define X(name, bytes, low, high) bytes,
-  static const uint8_t sizes[] = { QK_TYPES(X) };
+  static const uint8_t sizes[] = {QK_TYPES(X)};
 #undef X
   return sizes[type];
 }
 
 QK_INLINE qk_range qk_type_range(qk_type type) {
 #define X(name, bytes, low, high) {low, high},
-  static const qk_range ranges[] = { QK_TYPES(X) };
+  static const qk_range ranges[] = {QK_TYPES(X)};
 #undef X
   return ranges[type];
 }

@@ -18,6 +18,9 @@ enum { QK_PUBLIC_STEP_COUNT = QK_STEP_flip };
 
 QK_INLINE bool qk_is_comparison(qk_step step) { return step >= QK_STEP_eq && step <= QK_STEP_ge; }
 
+// Takes the range of an integer value through a step. Returns the cheapest step that is right for those ranges.
+qk_step qk_bound_step(qk_step step, qk_range *value, qk_range operand);
+
 // Opcodes. The first five are bases, to which a step or a type is added.
 enum {
   QK_OP_INTEGER = 0,
@@ -28,6 +31,10 @@ enum {
   QK_OP_KEEP = QK_OP_STORE + QK_NO_TYPE,     // value -> temporary
   QK_OP_LOAD_NARROW,                         // operand -> value, in its own width
   QK_OP_QUANTIZE,                            // round(value / operand) + constant `extra[0]`, for 8 bits or fewer
+  // These read a float64 operand without first rounding it to the nearest float32.
+  QK_OP_LOAD_TO_ODD,   // operand -> a float that any later rounding treats as the operand itself
+  QK_OP_LOAD_ROUNDED,  // operand -> the nearest int32
+  QK_OP_COMPARE_F64,   // an integer value -> a float with the sign of value - operand
 #define X(name, type) QK_OP_##name##_##type,
   QK_NARROW_STEPS(X)
 #undef X
@@ -47,7 +54,8 @@ typedef struct {
   bool to_float;     // for a load or a fetch
 } qk_instruction;
 
-enum { QK_MAX_POST_OPS = 32, QK_FUSED_STEPS = 4, QK_MOST_FUSED_STREAMS = 8 };
+enum { QK_MAX_POST_OPS = 32, QK_MAX_INSTRUCTIONS = 6 * QK_MAX_POST_OPS + 32 };
+enum { QK_FUSED_STEPS = 4, QK_MOST_FUSED_STREAMS = 8 };
 
 // A short program may have a loop of its own. Its key is made of its ends' types, whether its load converts to float,
 // and each step's opcode and operand type. A fetch counts as part of its step.
@@ -86,7 +94,7 @@ typedef struct {
   qk_fused fused;
   qk_groups groups;
   qk_lookup lookup;
-  qk_instruction code[6 * QK_MAX_POST_OPS + 32];
+  qk_instruction code[QK_MAX_INSTRUCTIONS];
 } qk_program;
 
 typedef union {
@@ -102,13 +110,15 @@ typedef struct {
   bool kept_is_float[QK_SLOTS - QK_KEPT];
   qk_range ranges[QK_SLOTS];
   qk_constant constants[QK_MAX_OPERANDS];
+  double unrounded[QK_MAX_OPERANDS];  // the value of a float constant before it became a float32
+  bool is_full;                       // a slot or an instruction was lost, so the chain must not run
 } qk_chain;
 
 void qk_chain_init(qk_chain *chain);
 // These return a slot, which serves one step.
-int qk_chain_array(qk_chain *chain, const qk_array *array);  // `array` may already be in the next slot
+int qk_chain_array(qk_chain *chain, const qk_array *array);
 int qk_chain_integer(qk_chain *chain, int32_t value);
-int qk_chain_real(qk_chain *chain, float value);
+int qk_chain_real(qk_chain *chain, double value);
 int qk_chain_keep(qk_chain *chain, int which);  // sets the value aside; `which` is 0 or 1
 bool qk_chain_is_float(const qk_chain *chain, int slot);
 
@@ -118,6 +128,8 @@ QK_INLINE bool qk_chain_is_constant(const qk_chain *chain, int slot) {
 
 // Scales and zero points may be QK_NO_SLOT. The caller has checked that the step suits the types.
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point);
+// In place of the load, for a chain that only stores the value: it is then rounded just once, from its own type.
+void qk_chain_load_to_cast(qk_chain *chain, int slot);
 void qk_chain_apply(qk_chain *chain, qk_step step, int slot);  // a step with at most one operand
 // `rounding` counts single, double and double_up from 0.
 void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point);
@@ -142,8 +154,14 @@ typedef struct {
   int copies;
 } qk_extremes;
 
+typedef struct {
+  qk_kernel *loop;
+  const char *name;
+} qk_named_loop;
+
 typedef struct qk_fused_loops {
   qk_kernel *(*find)(uint64_t key);  // NULL if there is none
+  const qk_named_loop *all;          // ended by a row without a name
 } qk_fused_loops;
 
 typedef struct qk_binary_kernels {

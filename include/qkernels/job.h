@@ -80,6 +80,16 @@ QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
   return size;
 }
 
+// The ways through the driver, by which a test knows that it has reached what it names.
+#define QK_PATHS(X) \
+  X(unplanned) X(staged) X(patterns) X(transposed) X(staged_result) X(groups) X(rows_as_they_are) X(planes) \
+  X(streamed) X(partly_streamed) X(prefetched) X(either_end)
+
+#define X(name) QK_PATH_##name,
+enum { QK_PATHS(X) QK_PATH_COUNT };
+#undef X
+extern const char *const qk_path_names[QK_PATH_COUNT];
+
 // Returns the number of threads, or 0 if memory ran out.
 int qk_run(const qk_runtime *runtime, const qk_job *job);
 

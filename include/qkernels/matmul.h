@@ -33,6 +33,7 @@ typedef struct {
 typedef struct {
   int threads;                           // 0 if memory ran out
   const char *engine, *source, *reason;  // `reason` is NULL if this is the engine that was asked for
+  bool outgrew_a_table;                  // so the result is incomplete
 } qk_matmul_report;
 
 // NULL unless the back end multiplies codes of these bits as bytes.

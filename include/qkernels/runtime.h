@@ -14,6 +14,8 @@ enum { QK_FEATURES(X) QK_FEATURE_COUNT };
 // What the CPU and the OS report, before any interpretation. The other architecture's fields are 0.
 typedef struct {
   uint32_t leaf1_eax, leaf1_ecx, leaf7_ebx, leaf7_ecx, leaf7_1_eax, xcr0;
+  uint32_t darwin_release;  // on Intel Macs, 100 times the kernel's major version plus its minor one
+  uint32_t darwin_avx512;
   uint64_t hwcap, hwcap2;
 } qk_cpu_report;
 
@@ -53,7 +55,8 @@ typedef struct {
   const qk_backend *backend;
   qk_parallel_fn *parallel;
   int threads;
-  bool relays;  // prefetches from memory are best made in two steps, through the second-level cache
+  bool relays;      // prefetches from memory are best made in two steps, through the second-level cache
+  uint32_t *paths;  // unless NULL, a job sets a bit here for each of QK_PATHS that it takes
 } qk_runtime;
 
 QK_INLINE int qk_threads_for(const qk_runtime *runtime, double nanoseconds) {

@@ -58,6 +58,8 @@
   X(high_double_up, 1, LIGHT, NONE) \
   X(finish_shift, 1, LIGHT, NONE) \
   X(to_float, 0, LIGHT, NONE) \
+  X(to_odd_float, 0, HEAVY, NONE) \
+  X(compare_float, 1, HEAVY, NONE) \
   X(add_to_float, 1, HEAVY, NONE) \
   X(sub_to_float, 1, HEAVY, NONE) \
   X(add_small, 1, LIGHT, NONE) \

@@ -1,5 +1,5 @@
 // Compiles a chain into instructions. It tracks the range of an integer value, to drop saturation that cannot happen.
-#include <string.h>
+#include <math.h>
 
 #include "qkernels/binary.h"
 
@@ -9,25 +9,34 @@ const qk_step_info qk_steps[QK_STEP_COUNT] = {QK_STEPS(X)};
 #undef X
 
 static const qk_range ANY_INT32 = {INT32_MIN, INT32_MAX};
+static const qk_range EXACT_IN_FLOAT32 = {-(1 << 24), 1 << 24};
 
 void qk_chain_init(qk_chain *chain) {
   qk_job_init(&chain->job);
   chain->job.count = 1;
   chain->program.length = 0;
   chain->program.lane_bytes = 4;
+  chain->is_full = false;
+}
+
+// A full table hands out its last entry again, so that the compiler can go on until its caller looks at `is_full`.
+static int next_entry(qk_chain *chain, int *used, int capacity) {
+  if (*used < capacity) return (*used)++;
+  chain->is_full = true;
+  return capacity - 1;
 }
 
 int qk_chain_array(qk_chain *chain, const qk_array *array) {
-  const int slot = chain->job.count++;
-  if (array != &chain->job.operands[slot]) chain->job.operands[slot] = *array;
+  const int slot = next_entry(chain, &chain->job.count, QK_MAX_OPERANDS);
+  chain->job.operands[slot] = *array;
   chain->ranges[slot] = qk_type_range(array->type);
   return slot;
 }
 
 static int add_constant(qk_chain *chain, qk_type type) {
-  qk_array *array = &chain->job.operands[chain->job.count];
-  *array = (qk_array){.data = (char *)&chain->constants[chain->job.count], .type = type};
-  return qk_chain_array(chain, array);
+  const int slot = qk_chain_array(chain, &(qk_array){.type = type});
+  chain->job.operands[slot].data = (char *)&chain->constants[slot];
+  return slot;
 }
 
 int qk_chain_integer(qk_chain *chain, int32_t value) {
@@ -37,9 +46,10 @@ int qk_chain_integer(qk_chain *chain, int32_t value) {
   return slot;
 }
 
-int qk_chain_real(qk_chain *chain, float value) {
+int qk_chain_real(qk_chain *chain, double value) {
   const int slot = add_constant(chain, QK_F32);
-  chain->constants[slot].real = value;
+  chain->constants[slot].real = (float)value;
+  chain->unrounded[slot] = value;
   return slot;
 }
 
@@ -51,7 +61,7 @@ static qk_type type_of(const qk_chain *chain, int slot) {
 bool qk_chain_is_float(const qk_chain *chain, int slot) { return qk_is_float(type_of(chain, slot)); }
 
 static qk_instruction *emit(qk_chain *chain, int opcode, int slot) {
-  qk_instruction *instruction = &chain->program.code[chain->program.length++];
+  qk_instruction *instruction = &chain->program.code[next_entry(chain, &chain->program.length, QK_MAX_INSTRUCTIONS)];
   *instruction = (qk_instruction){.opcode = (uint8_t)opcode, .slot = (uint8_t)slot};
   return instruction;
 }
@@ -83,38 +93,6 @@ static void make_float(qk_chain *chain) {
   chain->is_float = true;
 }
 
-static qk_range product_range(qk_range a, qk_range b) {
-  const int64_t corners[] = {a.low * b.low, a.low * b.high, a.high * b.low, a.high * b.high};
-  return (qk_range){QK_MIN(QK_MIN(corners[0], corners[1]), QK_MIN(corners[2], corners[3])),
-                    QK_MAX(QK_MAX(corners[0], corners[1]), QK_MAX(corners[2], corners[3]))};
-}
-
-// Updates the value's range for an integer step, and returns the cheapest step that is right for it.
-static qk_step bound_step(qk_chain *chain, qk_step step, int slot) {
-  const qk_range a = chain->range, b = slot == QK_NO_SLOT ? a : chain->ranges[slot];
-  const bool plain_count = qk_within(b, (qk_range){0, 31});
-  qk_range result = ANY_INT32;
-  qk_step small = step;
-  switch (step) {
-    case QK_STEP_add: result = (qk_range){a.low + b.low, a.high + b.high}, small = QK_STEP_add_small; break;
-    case QK_STEP_sub: result = (qk_range){a.low - b.high, a.high - b.low}, small = QK_STEP_sub_small; break;
-    case QK_STEP_mul: result = product_range(a, b), small = QK_STEP_mul_small; break;
-    case QK_STEP_min: result = (qk_range){QK_MIN(a.low, b.low), QK_MIN(a.high, b.high)}; break;
-    case QK_STEP_max: result = (qk_range){QK_MAX(a.low, b.low), QK_MAX(a.high, b.high)}; break;
-    case QK_STEP_relu: result = (qk_range){0, QK_MAX(a.high, 0)}; break;
-    case QK_STEP_finish_shift: result = (qk_range){-(1 << 30), 1 << 30}; break;
-    case QK_STEP_shl:
-      if (plain_count) result = product_range(a, (qk_range){1, 1ll << b.high}), small = QK_STEP_shl_small;
-      break;
-    case QK_STEP_shr:
-      if (plain_count) result = product_range(a, (qk_range){0, 1}), small = QK_STEP_shr_small;
-      break;
-    default: break;
-  }
-  chain->range = qk_within(result, ANY_INT32) ? result : ANY_INT32;
-  return qk_within(result, ANY_INT32) ? small : step;
-}
-
 static int widening_opcode(const qk_chain *chain, qk_step step, int slot) {
   if (qk_chain_is_constant(chain, slot)) return 0;
 #define X(name, type) \
@@ -129,7 +107,8 @@ static void add_step(qk_chain *chain, qk_step step, int first, int second, int t
   if (!qk_steps[step].on_integers || (first != QK_NO_SLOT && qk_chain_is_float(chain, first))) make_float(chain);
   const int widening = chain->is_float && first != QK_NO_SLOT ? widening_opcode(chain, step, first) : 0;
   if (widening) return (void)emit(chain, widening, first);
-  const int opcode = chain->is_float ? QK_OP_FLOAT + step : QK_OP_INTEGER + bound_step(chain, step, first);
+  const qk_range operand = first == QK_NO_SLOT ? ANY_INT32 : chain->ranges[first];
+  const int opcode = chain->is_float ? QK_OP_FLOAT + step : QK_OP_INTEGER + qk_bound_step(step, &chain->range, operand);
   first = in_lanes(chain, first, chain->is_float, 0);
   second = in_lanes(chain, second, false, 1);
   third = in_lanes(chain, third, false, 2);
@@ -144,7 +123,73 @@ static void add_step(qk_chain *chain, qk_step step, int first, int second, int t
   }
 }
 
-void qk_chain_apply(qk_chain *chain, qk_step step, int slot) { add_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT); }
+static void add_simple_step(qk_chain *chain, qk_step step, int slot) {
+  add_step(chain, step, slot, QK_NO_SLOT, QK_NO_SLOT);
+}
+
+// Whether a float operand has more bits than its nearest float32. If it is a constant, it becomes a float64 operand.
+static bool widen_to_float64(qk_chain *chain, int slot) {
+  if (qk_chain_is_constant(chain, slot) && type_of(chain, slot) == QK_F32)
+    chain->job.operands[slot] = (qk_array){.data = (char *)&chain->unrounded[slot], .type = QK_F64};
+  return type_of(chain, slot) == QK_F64;
+}
+
+// Whether float32 compares a constant with any integer exactly, after perhaps moving it between the same two integers.
+static bool settle_constant(qk_chain *chain, int slot) {
+  if (!qk_chain_is_constant(chain, slot)) return false;
+  const double value = chain->unrounded[slot];
+  if (isfinite(value) && fabs(value) >= 0x1p23) return false;
+  chain->constants[slot].real = (float)((floor(value) + ceil(value)) / 2);
+  return true;
+}
+
+static void compare_integer_with_float(qk_chain *chain, qk_step step, int slot) {
+  if (settle_constant(chain, slot)) return add_simple_step(chain, step, slot);
+  if (widen_to_float64(chain, slot)) {
+    emit(chain, QK_OP_COMPARE_F64, slot);
+  } else if (qk_within(chain->range, EXACT_IN_FLOAT32)) {
+    return add_simple_step(chain, step, slot);
+  } else {
+    const int lanes = in_lanes(chain, slot, true, 0);
+    emit(chain, QK_OP_INTEGER + QK_STEP_compare_float, lanes);
+  }
+  chain->is_float = true;
+  add_simple_step(chain, step, qk_chain_real(chain, 0));
+}
+
+// The comparison that gives the same with its sides exchanged.
+static qk_step mirrored(qk_step step) {
+  switch (step) {
+    case QK_STEP_lt: return QK_STEP_gt;
+    case QK_STEP_le: return QK_STEP_ge;
+    case QK_STEP_gt: return QK_STEP_lt;
+    case QK_STEP_ge: return QK_STEP_le;
+    default: return step;
+  }
+}
+
+// Exchanges the sides where float32 would not be exact.
+static void compare_float_with_integer(qk_chain *chain, qk_step step, int slot) {
+  const qk_instruction last = chain->program.code[chain->program.length - 1];
+  const bool loaded_constant = last.opcode == QK_OP_LOAD + QK_F32 && qk_chain_is_constant(chain, last.slot);
+  int floats = last.slot;
+  if (loaded_constant || last.opcode == QK_OP_LOAD + QK_F64) {
+    chain->program.length--;  // that load would round it
+  } else if (qk_within(chain->ranges[slot], EXACT_IN_FLOAT32)) {
+    return add_simple_step(chain, step, slot);
+  } else {
+    floats = qk_chain_keep(chain, 1);
+  }
+  qk_chain_load(chain, slot, QK_NO_SLOT, QK_NO_SLOT);
+  compare_integer_with_float(chain, mirrored(step), floats);
+}
+
+void qk_chain_apply(qk_chain *chain, qk_step step, int slot) {
+  if (!qk_is_comparison(step) || chain->is_float == qk_chain_is_float(chain, slot))
+    return add_simple_step(chain, step, slot);
+  if (chain->is_float) return compare_float_with_integer(chain, step, slot);
+  compare_integer_with_float(chain, step, slot);
+}
 
 // Scales a small constant multiplier up, and its shift with it. Up to a shift of 31, all roundings are single.
 static int normalize(qk_chain *chain, int rounding, int multiplier, int shift) {
@@ -175,13 +220,14 @@ void qk_chain_select(qk_chain *chain, int condition, int chosen, int other) {
   const bool floats = qk_chain_is_float(chain, chosen) || qk_chain_is_float(chain, other);
   if (!floats && qk_chain_is_float(chain, condition)) {
     qk_chain_load(chain, condition, QK_NO_SLOT, QK_NO_SLOT);
-    qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
+    add_simple_step(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
     condition = qk_chain_keep(chain, 0);
   }
   qk_chain_load(chain, chosen, QK_NO_SLOT, QK_NO_SLOT);
   qk_chain_apply(chain, floats ? QK_STEP_flip : QK_STEP_xor, other);
   qk_chain_apply(chain, QK_STEP_where, condition);
   qk_chain_apply(chain, floats ? QK_STEP_flip : QK_STEP_xor, other);
+  chain->range = qk_union(chain->ranges[chosen], chain->ranges[other]);
 }
 
 void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
@@ -195,6 +241,22 @@ void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point) {
   if (zero_point != QK_NO_SLOT)
     qk_chain_apply(chain, scale != QK_NO_SLOT && wide ? QK_STEP_sub_to_float : QK_STEP_sub, zero_point);
   if (scale != QK_NO_SLOT) qk_chain_apply(chain, QK_STEP_mul, scale);
+}
+
+void qk_chain_load_to_cast(qk_chain *chain, int slot) {
+  const qk_type result = chain->job.operands[0].type;
+  if (result != QK_F32 && widen_to_float64(chain, slot)) {
+    emit(chain, result == QK_S32 ? QK_OP_LOAD_ROUNDED : QK_OP_LOAD_TO_ODD, slot);
+    chain->is_float = result != QK_S32;
+    chain->range = ANY_INT32;
+    return;
+  }
+  qk_chain_load(chain, slot, QK_NO_SLOT, QK_NO_SLOT);
+  // float16 ends far below the first integer that float32 rounds.
+  if (result == QK_BF16 && !chain->is_float && !qk_within(chain->range, EXACT_IN_FLOAT32)) {
+    emit(chain, QK_OP_INTEGER + QK_STEP_to_odd_float, QK_NO_SLOT);
+    chain->is_float = true;
+  }
 }
 
 int qk_chain_keep(qk_chain *chain, int which) {
@@ -240,7 +302,7 @@ void qk_chain_store(qk_chain *chain, int scale, int zero_point) {
   if (qk_is_float(type) || scale != QK_NO_SLOT) make_float(chain);
   if (type == QK_BOOL) {
     if (chain->is_float || !qk_within(chain->range, qk_type_range(QK_BOOL)))
-      qk_chain_apply(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
+      add_simple_step(chain, QK_STEP_ne, qk_chain_integer(chain, 0));
   } else if (chain->is_float && !qk_is_float(type)) {
     round_for_store(chain, qk_size(type), scale, zero_point);
   } else if (zero_point != QK_NO_SLOT) {

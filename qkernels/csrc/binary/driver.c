@@ -190,11 +190,35 @@ static int execute(run *r) {
   return 1;
 }
 
+#define X(name) #name,
+const char *const qk_path_names[QK_PATH_COUNT] = {QK_PATHS(X)};
+#undef X
+
+static uint32_t paths_of(const qk_plan *plan) {
+  const bool taken[QK_PATH_COUNT] = {
+      [QK_PATH_staged] = plan->staged_count,
+      [QK_PATH_patterns] = plan->only_patterns,
+      [QK_PATH_transposed] = plan->transposes,
+      [QK_PATH_staged_result] = plan->access[0] == QK_STAGED,
+      [QK_PATH_groups] = plan->kernel != plan->job->kernel,
+      [QK_PATH_rows_as_they_are] = !plan->flat && !plan->staged_count && plan->nest->ndim > 1,
+      [QK_PATH_planes] = plan->planes > 1,
+      [QK_PATH_streamed] = plan->streamed_every == 1,
+      [QK_PATH_partly_streamed] = plan->streamed_every > 1,
+      [QK_PATH_prefetched] = plan->far,
+      [QK_PATH_either_end] = plan->threads == 1 && plan->tasks > 1,
+  };
+  uint32_t paths = 0;
+  for (int path = 0; path < QK_PATH_COUNT; path++) paths |= (uint32_t)taken[path] << path;
+  return paths;
+}
+
 int qk_run_nest(const qk_runtime *runtime, const qk_job *job, qk_nest *nest) {
   for (int dim = 0; dim < nest->ndim; dim++)
     if (!nest->extent[dim]) return 1;
   run r;
   const int used = prepare(&r, runtime, job, nest, 1) ? execute(&r) : 0;
+  if (runtime->paths) *runtime->paths |= paths_of(&r.plan);
   free(r.memory);
   return used;
 }
@@ -238,7 +262,10 @@ static void fill_nest(qk_nest *nest, const qk_job *job, bool last_group) {
 }
 
 int qk_run(const qk_runtime *runtime, const qk_job *job) {
-  if (!job->group_size && run_directly(job)) return 1;
+  if (!job->group_size && run_directly(job)) {
+    if (runtime->paths) *runtime->paths |= 1 << QK_PATH_unplanned;
+    return 1;
+  }
   qk_nest nest;
   void *memory = malloc(qk_nest_bytes(job));
   if (!memory) return 0;
@@ -277,7 +304,8 @@ qk_prepared *qk_prepare(const qk_runtime *runtime, const qk_job *job) {
   p->bytes = bytes + p->run.memory_bytes;
   const qk_plan *plan = &p->run.plan;
   const bool one_plane = plan->tiles == plan->col_tiles * plan->row_tiles;
-  p->one_call = plan->tasks == 1 && one_plane && !plan->staged_count && !plan->aligns;
+  // Streaming stores need the fence that ends a task.
+  p->one_call = plan->tasks == 1 && one_plane && !plan->staged_count && !plan->aligns && !plan->streamed_every;
   return p;
 }
 

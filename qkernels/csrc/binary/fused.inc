@@ -226,4 +226,11 @@ static qk_kernel *find(uint64_t key) {
 #undef LOOP
 }
 
-const qk_fused_loops LOOPS = {find};
+#define QUOTED(name) #name
+#define NAMED(name) {name, QUOTED(name)},
+#define ROW(...) NAMED(NAME(__VA_ARGS__))
+#define LOOP(...) FIRST_SIX(ROW, __VA_ARGS__, none, none, none, none, none)
+static const qk_named_loop all[] = {FUSED_LOOPS{0}};
+#undef LOOP
+
+const qk_fused_loops LOOPS = {find, all};

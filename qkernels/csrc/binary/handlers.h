@@ -42,6 +42,13 @@ enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT }
   H(QK_OP_STORE + QK_##type, PLAIN, store_##type, STORE(type, false)) \
   H(QK_OP_STORE + QK_##type, STREAMING, store_##type, STORE(type, true))
 
+#define ON_DOUBLES(opcode, variant, name, step) \
+  H(opcode, variant, name, \
+    EACH(i) spilled[i] = value[i]; \
+    run_on_doubles(opcode, at, step, spilled, vectors); \
+    EACH(i) value[i] = spilled[i])
+#define DOUBLES_HANDLERS(opcode, name) ON_DOUBLES(opcode, PLAIN, name, 8) ON_DOUBLES(opcode, SPLAT, name, 0)
+
 enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
 
 #define HANDLERS \
@@ -51,6 +58,9 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
   QK_WIDENING_STEPS(WIDENING_HANDLERS) \
   STORE_HANDLERS(F16) STORE_HANDLERS(BF16) STORE_HANDLERS(S8) STORE_HANDLERS(U8) \
   STORE_HANDLERS(S16) STORE_HANDLERS(U16) STORE_HANDLERS(S32) \
+  DOUBLES_HANDLERS(QK_OP_LOAD_TO_ODD, load_to_odd) \
+  DOUBLES_HANDLERS(QK_OP_LOAD_ROUNDED, load_rounded) \
+  DOUBLES_HANDLERS(QK_OP_COMPARE_F64, compare_f64) \
   H(QK_OP_LOAD_NARROW, PLAIN, narrow, EACH(i) value[i] = v_load(at + i * VBYTES)) \
   H(QK_OP_LOAD_NARROW, SPLAT, narrow, const vi32 splat = v_splat(at, program->lane_bytes); EACH(i) value[i] = splat) \
   H(QK_OP_KEEP, PLAIN, keep, EACH(i) v_store(at + i * VBYTES, value[i])) \

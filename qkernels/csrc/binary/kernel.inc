@@ -7,6 +7,7 @@
 #include "functions.inc"
 #include "blocks.inc"
 #include "heavy.inc"
+#include "doubles.inc"
 #include "scans.inc"
 #include "qparams.inc"
 #include "groups.inc"
@@ -54,7 +55,7 @@ QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_st
 static void run_chain(const void *code, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
 #define H(opcode, variant, name, ...) \
   [opcode][variant] = {&&name##_##variant - &&left, &&name##_##variant##_short - &&left},
-  static handler_table handlers = { HANDLERS };
+  static handler_table handlers = {HANDLERS};
 #undef H
   const qk_program *program = code;
   vi32 value[BLOCK], spilled[BLOCK], padded[2 * SHORT_BLOCK], temporaries[QK_SLOTS - QK_TEMPORARY][BLOCK];

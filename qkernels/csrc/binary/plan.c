@@ -13,6 +13,9 @@ enum {
   TURN_BYTES = 4 << 10,     // of the result, where cached and streamed rows take turns
 };
 
+// Each loop that joins a run at least doubles it, and a box has two loops more than those.
+_Static_assert(SHORTEST_RUN <= 1 << (QK_BOX_RANK - 2), "a box has room for the loops of any run");
+
 static const float STAGING_NANOSECONDS = 0.012f;  // per byte
 // For a fused loop to start a row, and to pack a lone vector.
 static const float ROW_NANOSECONDS = 0.75f, PACKING_NANOSECONDS = 1.5f;
@@ -237,7 +240,7 @@ void qk_make_plan(qk_plan *plan, const qk_runtime *runtime, const qk_job *job, q
 static void find_gapless_range(qk_box *box, const qk_plan *plan, int operand) {
   const qk_nest *nest = plan->nest;
   ptrdiff_t low = 0, filled = box->size;
-  uint64_t pending = 0;
+  uint64_t pending = 0;  // a bit per loop; each has two steps or more, and there are under 2^63 elements
   for (int dim = 0; dim < nest->ndim; dim++) pending |= (uint64_t)(stride(plan, dim, operand) != 0) << dim;
   for (int dim = 0; dim < nest->ndim; dim++) {
     const ptrdiff_t step = stride(plan, dim, operand), reach = (nest->extent[dim] - 1) * step;

@@ -1,6 +1,8 @@
 // Replaces a compiled chain by a faster one with the same results, where there is one.
 #include "qkernels/binary.h"
 
+enum { MOST_NARROW_INSTRUCTIONS = 12 };
+
 static int narrow_opcode(qk_step step, qk_type type) {
 #define X(name, lane_type) \
   if (step == QK_STEP_##name && type == QK_##lane_type) return QK_OP_##name##_##lane_type;
@@ -21,14 +23,16 @@ static bool fits(const qk_chain *chain, int slot, qk_type type) {
 static bool narrow(qk_chain *chain) {
   qk_program *program = &chain->program;
   const qk_instruction *code = program->code, *last = code + program->length - 1;
-  if (code->slot >= QK_TEMPORARY || code->to_float || program->length > 12) return false;
+  if (code->slot >= QK_TEMPORARY || code->to_float || program->length > MOST_NARROW_INSTRUCTIONS) return false;
+  if (chain->job.count + program->length > QK_MAX_OPERANDS) return false;  // each step may need a constant
   const qk_type result = chain->job.operands[0].type;
   qk_type type = chain->job.operands[code->slot].type;
   if (qk_chain_is_constant(chain, code->slot)) type = result;
   if (qk_size(type) > 2 || qk_size(type) != qk_size(result) || type == QK_S4 || type == QK_U4) return false;
-  if (!fits(chain, code->slot, type) || (qk_is_float(type) && qk_chain_is_constant(chain, code->slot))) return false;
+  if (!fits(chain, code->slot, type)) return false;
+  if (qk_is_float(type) && qk_chain_is_constant(chain, code->slot)) return false;
 
-  qk_instruction narrowed[12] = {{.opcode = QK_OP_LOAD_NARROW, .slot = code->slot}};
+  qk_instruction narrowed[MOST_NARROW_INSTRUCTIONS] = {{.opcode = QK_OP_LOAD_NARROW, .slot = code->slot}};
   int length = 1;
   bool saturated = false, compared = false;
   for (code++; code < last; code++) {
@@ -36,9 +40,6 @@ static bool narrow(qk_chain *chain) {
     if (code->opcode >= QK_OP_FETCH && code->opcode < QK_OP_STORE) code++;
     if (code->opcode >= QK_OP_FLOAT || compared) return false;
     qk_step step = (qk_step)(code->opcode - QK_OP_INTEGER);
-    if (type == QK_BOOL && step == QK_STEP_ne && code + 1 == last && qk_chain_is_constant(chain, slot) &&
-        !chain->constants[slot].integer)
-      break;
     if (step == QK_STEP_relu) slot = qk_chain_integer(chain, 0), step = QK_STEP_max;
     if (step == QK_STEP_add_small) step = QK_STEP_add;
     if (step == QK_STEP_sub_small) step = QK_STEP_sub;
@@ -51,7 +52,8 @@ static bool narrow(qk_chain *chain) {
     compared = qk_is_comparison(step);
     narrowed[length++] = (qk_instruction){.opcode = (uint8_t)opcode, .slot = (uint8_t)slot};
   }
-  if ((!compared && result != type) || (type == QK_BOOL && length == 1)) return false;
+  const bool stores_as_it_is = result == type || result == QK_BOOL;  // for bool, the chain has made it 0 or 1
+  if ((!compared && !stores_as_it_is) || (type == QK_BOOL && length == 1)) return false;
   narrowed[length++] = (qk_instruction){.opcode = QK_OP_STORE + QK_S32};
   for (int i = 0; i < length; i++) program->code[i] = narrowed[i];
   program->length = length;

@@ -88,6 +88,28 @@ QK_INLINE vf32 sub_to_float_i(vi32 a, vi32 b) {
   return join_halves((a >> 16) - (b >> 16), (a & 0xffff) - (b & 0xffff));
 }
 
+// Rounding to odd takes, of the two floats around an inexact value, the one whose last bit is set. That is never a tie
+// of a narrower type, so a second rounding gives what a single one would.
+// The masks say where the value lies above and below the float that is nearest to it.
+QK_INLINE vf32 round_to_odd(vf32 nearest, vi32 is_above, vi32 is_below) {
+  const vi32 bits = (vi32)nearest;
+  const vi32 is_nearer_zero = v_select(bits < 0, is_above, is_below);
+  return (vf32)((bits + is_nearer_zero) | ((is_above | is_below) & 1));
+}
+
+// Exactly a - float32(a).
+QK_INLINE vf32 conversion_error(vi32 a) { return (v_to_float(a & ~0xff) - v_to_float(a)) + v_to_float(a & 0xff); }
+
+QK_INLINE vf32 to_odd_float_i(vi32 a) {
+  const vf32 error = conversion_error(a);
+  return round_to_odd(v_to_float(a), error > 0, error < 0);
+}
+
+// A float with the sign of a - b. The error is under half the gap to the next float, so it only breaks a tie.
+QK_INLINE vf32 compare_float_i(vi32 a, vi32 float_bits) {
+  return (v_to_float(a) - (vf32)float_bits) + conversion_error(a);
+}
+
 // A zero point can bring a value from beyond int32 back into it, so the value is added in parts that fit.
 QK_INLINE vi32 round_and_add_f(vf32 a, vf32 zero_point_bits) {
   vi32 sum = (vi32)zero_point_bits;

@@ -7,6 +7,7 @@
 
 enum { PRODUCT = 1 };  // its slot in the chain
 enum { BLOCK_PANELS = 4 };
+enum { MOST_BANDS = 3 };  // one of the best tiles, and two of even ones whose heights differ by a row
 
 typedef struct {
   _Alignas(QK_LINE) ptrdiff_t lowered;  // which block the records hold, counting from 1
@@ -24,11 +25,11 @@ typedef struct {
   ptrdiff_t even_rows;  // this many consecutive rows are evenly spaced in all of the chain's operands
   ptrdiff_t totals_stride;
   workspace *workspaces;
-  atomic_bool out_of_memory;
+  atomic_bool out_of_memory, outgrew_a_table;
 } run;
 
 typedef struct {
-  const run *run;
+  run *run;
   const qk_schedule *schedule;
   const qk_matmul *matmul;
   workspace *space;
@@ -92,7 +93,8 @@ typedef struct {
   int widest;
 } band;
 
-// Many rows go in the best tiles, and few in as even ones as possible. Returns the number of bands.
+// Many rows go in the best tiles, and few in as even ones as possible. Returns the number of bands, or -1 if they do
+// not fit their table.
 static int cut_into_bands(const qk_schedule *s, ptrdiff_t rows, band *bands) {
   const qk_engine *engine = s->engine;
   const qk_source packed = s->matmul->weights.bits == 4 ? QK_FROM_NIBBLES : QK_FROM_BYTES;
@@ -100,6 +102,7 @@ static int cut_into_bands(const qk_schedule *s, ptrdiff_t rows, band *bands) {
   int most = QK_TILE_ROWS, count = 0;
   while (!engine->tiles[packed][most - 1][0]) most--;
   for (; rows; count++) {
+    if (count == MOST_BANDS) return -1;
     const ptrdiff_t tiles = qk_ceil_div(rows, most);
     band *b = &bands[count];
     if (many && rows >= engine->best_rows)
@@ -143,8 +146,9 @@ static void multiply(const task *t, ptrdiff_t first_chunk, ptrdiff_t end_chunk) 
   const qk_schedule *s = t->schedule;
   const ptrdiff_t rows = t->rows, panels = qk_ceil_div(t->columns, QK_PANEL);
   const ptrdiff_t width = block_panels(s, rows);
-  band bands[3];
+  band bands[MOST_BANDS];
   const int band_count = cut_into_bands(s, rows, bands);
+  if (band_count < 0) t->run->outgrew_a_table = true;
   qk_tile block = {.weights = &t->weights,
                    .expanded = t->space->expanded,
                    .totals_stride = t->totals_stride,
@@ -313,6 +317,7 @@ qk_matmul_report qk_run_matmul(const qk_runtime *runtime, const qk_matmul *matmu
     if (memory)
       report.threads = runtime->parallel(run_task, &r, s->batches * s->blocks * s->strips, s->threads, s->nanoseconds);
     if (!memory || r.out_of_memory) report.threads = 0;
+    report.outgrew_a_table = r.outgrew_a_table;
     free(memory);
   }
   free(s->chunks);

@@ -3,7 +3,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#elif defined(__aarch64__) && defined(__APPLE__)
+#endif
+#if defined(__APPLE__)
+#include <stdio.h>
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -19,11 +21,21 @@ enum { ASIMD = 1, ASIMDRDM = 12, ASIMDDP = 20, I8MM = 13 };  // bits of Linux's 
 
 static bool bit(uint64_t word, int index) { return word >> index & 1; }
 
-#if defined(__aarch64__) && defined(__APPLE__)
+#if defined(__APPLE__)
 static uint64_t is_set(const char *name) {
   int value = 0;
   size_t size = sizeof value;
   return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
+}
+#endif
+
+#if defined(__x86_64__) && defined(__APPLE__)
+static uint32_t darwin_release(void) {
+  char text[64] = "";
+  size_t size = sizeof text - 1;
+  unsigned major = 0, minor = 0;
+  if (sysctlbyname("kern.osrelease", text, &size, NULL, 0) == 0) sscanf(text, "%u.%u", &major, &minor);
+  return 100 * major + minor;
 }
 #endif
 
@@ -35,6 +47,10 @@ qk_cpu_report qk_read_cpu(void) {
   __get_cpuid_count(7, 0, &last_subleaf, &report.leaf7_ebx, &report.leaf7_ecx, &unused);
   if (last_subleaf >= 1) __get_cpuid_count(7, 1, &report.leaf7_1_eax, &unused, &unused, &unused);
   if (bit(report.leaf1_ecx, OSXSAVE)) __asm__ volatile("xgetbv" : "=a"(report.xcr0), "=d"(unused) : "c"(0));
+#if defined(__APPLE__)
+  report.darwin_release = darwin_release();
+  report.darwin_avx512 = (uint32_t)is_set("hw.optional.avx512f");
+#endif
 #elif defined(__aarch64__) && defined(__APPLE__)
   report.hwcap = 1 << ASIMD | 1 << ASIMDRDM | is_set("hw.optional.arm.FEAT_DotProd") << ASIMDDP;
   report.hwcap2 = is_set("hw.optional.arm.FEAT_I8MM") << I8MM;
@@ -52,9 +68,17 @@ bool qk_cpu_relays_well(const qk_cpu_report *cpu) {
   return (cpu->leaf1_eax >> 8 & 0xf) + (cpu->leaf1_eax >> 20 & 0xff) == 25;
 }
 
+// macOS starts to save a thread's AVX-512 registers at their first use, and until then XCR0 hides them.
+// Before Darwin 21.3, a signal could corrupt the mask registers.
+static bool saves_zmm(const qk_cpu_report *cpu) {
+  enum { FIRST_SAFE_DARWIN = 2103 };
+  if (cpu->darwin_release) return cpu->darwin_avx512 && cpu->darwin_release >= FIRST_SAFE_DARWIN;
+  return (cpu->xcr0 & ZMM_STATE) == ZMM_STATE;
+}
+
 uint32_t qk_cpu_features(const qk_cpu_report *cpu) {
   const bool ymm = bit(cpu->leaf1_ecx, OSXSAVE) && bit(cpu->leaf1_ecx, AVX) && (cpu->xcr0 & YMM_STATE) == YMM_STATE;
-  const bool zmm = ymm && (cpu->xcr0 & ZMM_STATE) == ZMM_STATE;
+  const bool zmm = ymm && saves_zmm(cpu);
   const bool armv8_1 = bit(cpu->hwcap, ASIMDRDM);  // the dot-product files are compiled for a later version than 8.0
   const bool present[QK_FEATURE_COUNT] = {
       [QK_FEATURE_avx2] = ymm && bit(cpu->leaf7_ebx, 5),

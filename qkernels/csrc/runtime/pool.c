@@ -16,7 +16,7 @@ static struct {
   qk_task *task;
   void *context;
   _Alignas(QK_LINE) atomic_uint round;  // odd while workers may join
-  atomic_int threads, sleeping;
+  atomic_int threads;
   _Alignas(QK_LINE) atomic_int joined;
   // A thread starts with its own share, which its cache may hold from the last call, and then helps with the others.
   struct {
@@ -25,11 +25,18 @@ static struct {
   } shares[QK_MAX_THREADS];
 } pool;
 
-static gate bedroom = GATE_INITIALIZER;
+// Each worker sleeps by itself, so that a job wakes only those that it has room for.
+typedef struct {
+  _Alignas(QK_LINE) atomic_bool is_asleep;
+  gate gate;
+} bed;
+
+static bed beds[QK_MAX_THREADS];
 
 static void forget_workers(void) {
-  bedroom = (gate)GATE_INITIALIZER;
-  pool.workers = pool.sleeping = pool.joined = pool.round = 0;
+  pool.workers = 0;
+  pool.joined = 0;
+  pool.round = 0;
   pool.busy = false;
 }
 
@@ -53,15 +60,35 @@ static void take_tasks(int worker, int threads) {
   }
 }
 
-static void await_change(unsigned seen, int64_t spin_until) {
+static void await_change(bed *own, unsigned seen, int64_t spin_until) {
   for (unsigned spins = 1; pool.round == seen; spins++) {
     pause_briefly(spins);
     if (spins % 64 || nanoseconds_now() < spin_until) continue;
-    lock(&bedroom);
-    pool.sleeping++;
-    while (pool.round == seen) wait_at(&bedroom);
-    pool.sleeping--;
-    unlock(&bedroom);
+    lock(&own->gate);
+    own->is_asleep = true;
+    while (pool.round == seen) wait_at(&own->gate);
+    own->is_asleep = false;
+    unlock(&own->gate);
+  }
+}
+
+static bool add_worker(void) {
+  const int worker = pool.workers + 1;
+  beds[worker].is_asleep = false;
+  beds[worker].gate = (gate)GATE_INITIALIZER;
+  if (!start_thread(worker)) return false;
+  pool.workers++;
+  return true;
+}
+
+// A short job wakes workers only in a run of calls, whose later members will find them spinning.
+static void wake_workers(int threads, double nanoseconds) {
+  for (int worker = 1; worker < threads; worker++) {
+    if (!beds[worker].is_asleep) continue;
+    if (nanoseconds < WORTH_WAKING && nanoseconds_now() - pool.last_finished >= SPIN / 2) return;
+    lock(&beds[worker].gate);
+    wake_all(&beds[worker].gate);
+    unlock(&beds[worker].gate);
   }
 }
 
@@ -77,7 +104,7 @@ static void work_forever(int worker) {
       }
       spin_until = nanoseconds_now() + SPIN;
     }
-    await_change(round, spin_until);
+    await_change(&beds[worker], round, spin_until);
   }
 }
 
@@ -91,22 +118,17 @@ static void share_tasks(ptrdiff_t tasks, int threads) {
 }
 
 int qk_parallel(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds) {
-  threads = (int)QK_MIN(threads, tasks);
+  threads = (int)QK_MIN(QK_MIN(threads, QK_MAX_THREADS), tasks);
   if (threads < 2 || atomic_exchange(&pool.busy, true)) {
     for (ptrdiff_t index = 0; index < tasks; index++) task(context, index, 0);
     return 1;
   }
-  while (pool.workers + 1 < threads && start_thread(pool.workers + 1)) pool.workers++;
+  while (pool.workers + 1 < threads && add_worker()) continue;
   threads = QK_MIN(threads, pool.workers + 1);
   pool.task = task;
   pool.context = context;
   share_tasks(tasks, threads);
-  // A short job wakes the workers only in a run of calls, whose later members will find them spinning.
-  if (pool.sleeping && (nanoseconds >= WORTH_WAKING || nanoseconds_now() - pool.last_finished < SPIN / 2)) {
-    lock(&bedroom);
-    wake_all(&bedroom);
-    unlock(&bedroom);
-  }
+  wake_workers(threads, nanoseconds);
   take_tasks(0, threads);
   pool.round++;
   for (unsigned spins = 1; pool.joined; spins++) pause_briefly(spins);
