@@ -1,5 +1,6 @@
-"""Builds the C as one static library, each file with the flags that its name asks for, and the Cython over it."""
+"""Builds the C core, each file with the flags that its name asks for, and the Cython modules over it."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -56,11 +57,13 @@ PLATFORM = sysconfig.get_platform()
 RELEASE = os.environ.get("QKERNELS_RELEASE") == "1"
 
 # These follow the user's CFLAGS, because exact results depend on them. Link-time optimization would move
-# one file's instructions into another.
-FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno"]
+# one file's instructions into another. Debugging information would make a wheel ten times as large.
+FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno"]
 FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-fno-lto"]
 FLAGS += os.environ.get("QKERNELS_LAST_CFLAGS", "").split()  # such as -O1, for a quicker build with sanitizers
 FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden", "-fno-plt"]
+
+NO_INLINE_MEMSET = "-fno-builtin-memset"  # `rep stos` is slow for small objects
 
 GCC_TUNING = {
     # With these passes, GCC spills the registers that the kernels have counted on.
@@ -72,15 +75,26 @@ GCC_TUNING = {
         "-fno-unswitch-loops",
         "-fno-schedule-insns",
     ],
+    "reduce": ["-O2"],  # its loops are unrolled by hand, and -O3 only makes copies of them
     "fused": ["-fno-unswitch-loops"],  # which would copy each loop for every mix of constant operands
 }
 
+CORE_MODULE = "qkernels.core._runtime"  # the only one that the C core is linked into
 SOURCES = sorted(Path("qkernels/csrc").glob("*/*.c"))
-HEADERS = [
-    str(path)
-    for pattern in ("include/**/*.h", "qkernels/csrc/*/*.h", "qkernels/csrc/*/*.inc")
-    for path in Path().glob(pattern)
-]
+SLOW_FAMILIES = ("matmul", "fused", "binary")  # these compile first, so that no core is left waiting for one at the end
+
+
+def family_of(source: Path) -> str:
+    return source.stem.rpartition("_")[2]
+
+
+def is_up_to_date(built: Path, dependency_file: Path) -> bool:
+    """Whether an object is newer than all the files that the compiler listed when it made it."""
+    if not built.exists() or not dependency_file.exists():
+        return False
+    listed = dependency_file.read_text().replace("\\\n", " ").partition(": ")[2]
+    inputs = [Path(name) for name in listed.split()]
+    return all(path.exists() and path.stat().st_mtime_ns < built.stat().st_mtime_ns for path in inputs)
 
 
 def isa_of(source: Path) -> str:
@@ -134,19 +148,32 @@ class BuildExtensions(build_ext):
             self.report_missing(f"the compiler cannot build the back ends {missing}")
         return built
 
+    def compile_if_changed(self, source: Path, folder: str, flags: list[str]) -> str:
+        """Each command line has a folder of its own, so that an object is never reused under other flags."""
+        command = repr([getattr(self.compiler, "compiler_so", None), flags])
+        own_folder = Path(folder, hashlib.sha256(command.encode()).hexdigest()[:12])
+        (built,) = map(Path, self.compiler.object_filenames([str(source)], output_dir=str(own_folder)))
+        dependency_file = built.with_suffix(".d")
+        if self.force or not is_up_to_date(built, dependency_file):
+            listing = self.flags("-MMD", f"-MF{dependency_file}")[-2:]
+            self.compiler.compile([str(source)], str(own_folder), extra_postargs=[*flags, *listing])
+        return str(built)
+
     def build_library(self, folder: str, target: list[str]) -> str:
         built = self.buildable_isas(target)
         common = [f"-DQK_BUILT_{name}" for name in built]
         tuning = GCC_TUNING if self.compiles("", "-Werror", *GCC_TUNING["matmul"]) else {}
 
         def compile_one(source: Path) -> str:
-            isa_flags = built[isa_of(source)].flags.split() if isa_of(source) else []
-            isa_flags += tuning.get(source.stem.rpartition("_")[2], [])
-            flags = self.flags("-Iinclude", "-Wno-parentheses", *target, *common, *isa_flags)
-            return str(self.compiler.compile([str(source)], folder, extra_postargs=flags)[0])
+            isa = isa_of(source)
+            own_flags = [*(built[isa].flags.split() if isa else common), *tuning.get(family_of(source), [])]
+            flags = self.flags("-Iinclude", "-Wno-parentheses", *target, *own_flags)
+            return self.compile_if_changed(source, folder, flags)
 
+        sources = [source for source in SOURCES if isa_of(source) in ("", *built)]
+        sources.sort(key=lambda source: family_of(source) not in SLOW_FAMILIES)
         with ThreadPoolExecutor(os.process_cpu_count()) as pool:
-            objects = list(pool.map(compile_one, [source for source in SOURCES if isa_of(source) in ("", *built)]))
+            objects = list(pool.map(compile_one, sources))
         library = Path(self.compiler.library_filename("qkernels", output_dir=folder))
         library.unlink(missing_ok=True)
         self.compiler.create_static_lib(objects, "qkernels", folder)
@@ -176,23 +203,24 @@ class BuildExtensions(build_ext):
         else:
             library = self.build_library(self.build_temp, [])
         for extension in self.extensions:
-            extension.extra_objects.append(library)
-            extension.extra_compile_args += self.flags(
-                "-O2", "-fno-builtin-memset"
-            )  # `rep stos` is slow for small objects
+            extension.extra_compile_args += self.flags("-O2", NO_INLINE_MEMSET)
+            if extension.name == CORE_MODULE:
+                extension.extra_objects.append(library)
+                extension.depends.append(library)
         self.parallel = True
         super().build_extensions()
 
 
-# The linker takes from the library only what a module calls, so the pool and the kernels are in _runtime alone.
 MODULES = Extension(
-    "qkernels.*",
-    ["qkernels/*.pyx"],
+    "*",
+    ["qkernels/**/*.pyx"],
     include_dirs=["include", numpy.get_include()],
     define_macros=[("NPY_NO_DEPRECATED_API", "NPY_2_0_API_VERSION"), ("NPY_TARGET_VERSION", "NPY_2_0_API_VERSION")],
     libraries=[] if PLATFORM.startswith("win") else ["m", "pthread"],
-    depends=[*HEADERS, *map(str, SOURCES)],
+    depends=[str(header) for header in Path("include/qkernels").glob("*.h")],
 )
+# Cython's own support code, such as that for memoryviews, which each module would otherwise repeat.
+SHARED_CODE = Extension("qkernels.core._cython_support", [])
 GENERATED = f"build/cython/numpy-{numpy.__version__}"  # C that one NumPy led to may not compile with another
 DIRECTIVES = {
     "language_level": 3,
@@ -202,7 +230,12 @@ DIRECTIVES = {
     "freethreading_compatible": True,
 }
 
-setup(
-    ext_modules=cythonize([MODULES], build_dir=GENERATED, compiler_directives=DIRECTIVES),
-    cmdclass={"build_ext": BuildExtensions},
-)
+if __name__ == "__main__":  # Cython's worker processes import this file
+    extensions = cythonize(
+        [MODULES, SHARED_CODE],
+        build_dir=GENERATED,
+        compiler_directives=DIRECTIVES,
+        shared_utility_qualified_name=SHARED_CODE.name,
+        nthreads=os.process_cpu_count() or 1,
+    )
+    setup(ext_modules=extensions, cmdclass={"build_ext": BuildExtensions})

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import qkernels as qk
+from qkernels.core._runtime import set_tuning
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=30, suppress_health_check=list(HealthCheck)
@@ -19,6 +20,7 @@ def _restore_settings():
     yield
     qk.set_backend(backend)
     qk.set_num_threads(threads)
+    set_tuning()
 
 
 @pytest.fixture(params=ELEMENTWISE_BACKENDS)

@@ -12,7 +12,8 @@ import ml_dtypes
 import numpy as np
 from reference import is_float, limits
 
-from qkernels._runtime import paths_taken
+import qkernels as qk
+from qkernels.core._runtime import paths_taken, set_tuning
 
 bf16, int4, uint4 = ml_dtypes.bfloat16, ml_dtypes.int4, ml_dtypes.uint4
 FLOATS = [np.float32, np.float16, bf16]
@@ -34,6 +35,18 @@ def cases(count, family):
 
 def pick(rng, options):
     return options[rng.integers(len(options))]
+
+
+# Machines on which small arrays are streamed, prefetched, cut into many blocks and shared among threads.
+SMALL_MACHINE = {"l1_bytes": 4096, "l2_bytes": 8192, "l3_bytes": 2048, "shortest_streamed_bytes": 64}
+SMALL_MACHINE |= {"block_rows": 8, "strip_columns": 16, "lowered_bytes": 4096}
+EAGER_THREADS = {"thread_nanoseconds": 5, "task_nanoseconds": 20}
+TUNINGS = [{}, {}, SMALL_MACHINE, EAGER_THREADS, SMALL_MACHINE | EAGER_THREADS | {"relay_bytes": 128}]
+
+
+def draw_machine(rng):
+    qk.set_num_threads(pick(rng, [1, 1, 2, 5]))
+    set_tuning(**pick(rng, TUNINGS))
 
 
 def values(rng, shape, dtype):

@@ -77,3 +77,10 @@ QK_INLINE void qk_prefetch_all(const char *start, ptrdiff_t bytes) {
   for (ptrdiff_t line = 0; line < bytes; line += QK_LINE) __builtin_prefetch(start + line);
 }
 QK_INLINE char *qk_align(char *address) { return address + -(uintptr_t)address % QK_LINE; }
+
+// Hands out the next part of an allocation.
+QK_INLINE void *qk_take(char **next, ptrdiff_t bytes) {
+  char *taken = *next;
+  *next += bytes;
+  return taken;
+}

@@ -9,16 +9,19 @@ enum { QK_MAX_OPERANDS = 112, QK_MAX_STREAMS = QK_MAX_OPERANDS + 8 };
 typedef struct {
   char *data;
   ptrdiff_t step;  // bytes from one element to the next
-  ptrdiff_t row_stride, plane_stride;
+  ptrdiff_t row_stride;
+  ptrdiff_t plane_stride;
   int32_t ahead;  // unless 0, it pays to prefetch this many bytes ahead
   int16_t relay;  // unless 0, and this much further into the second-level cache
   bool splat;     // one element stands for the row; `step` is 0
-  bool far;       // the job has operands to prefetch
-  // Of the result:
-  bool in_place;           // it is an input too, so no element may be computed twice
-  uint8_t streamed_every;  // one row in this many is stored around the caches, or none for 0
-  int32_t more_planes;     // only for a job with a `planes_input`
+  // These are set for the result alone.
+  bool prefetches;      // some operand has an `ahead`
+  bool in_place;        // it is an input too, so no element may be computed twice
+  bool is_streamed;     // it may be stored around the caches
+  int32_t more_planes;  // only for a job with a `planes_input`
 } qk_stream;
+
+QK_INLINE char *qk_row_of(const qk_stream *stream, ptrdiff_t row) { return stream->data + row * stream->row_stride; }
 
 // `ahead` is a stream's place plus its `ahead`.
 QK_INLINE void qk_prefetch_stream(const char *ahead, ptrdiff_t bytes, int32_t relay) {
@@ -28,50 +31,74 @@ QK_INLINE void qk_prefetch_stream(const char *ahead, ptrdiff_t bytes, int32_t re
 
 QK_INLINE bool qk_can_stream(const char *address) { return (uintptr_t)address % QK_STREAMED_PIECE == 0; }
 QK_INLINE bool qk_streams_row(const qk_stream *result, const char *row) {
-  return result->streamed_every == 1 && qk_can_stream(row);
+  return result->is_streamed && qk_can_stream(row);
+}
+QK_INLINE bool qk_streams_all_rows(const qk_stream *result) {
+  return qk_streams_row(result, result->data) && result->row_stride % QK_STREAMED_PIECE == 0;
 }
 
+// What a kernel needs beside its operands. Each family of kernels has its member.
+typedef union {
+  const struct qk_program *program;
+  const struct qk_qmul_program *qmul;
+  struct qk_scan *scan;
+  const qk_type *element_type;
+  const char *bytes;  // for the driver, which only copies them
+} qk_context;
+
 // A kernel touches only the elements that it is given, at any alignment, and may change `streams`.
-typedef void qk_kernel(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols);
+typedef void qk_kernel(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols);
 
 QK_INLINE void qk_next_row(qk_stream *streams, int count) {
   for (int i = 0; i < count; i++) streams[i].data += streams[i].row_stride;
 }
 
+enum { QK_GROUP_MULTIPLE = 16, QK_LONGEST_GROUP = 512 };
+
 typedef struct {
   qk_kernel *kernel;
-  // Optional, and faster for rows of a multiple of 16 elements, up to 512, where operands 0 and 1 are dense
-  // throughout, and the others have one element per row, adjacent, or one in all.
-  qk_kernel *short_rows;
-  const void *program;
-  int program_bytes;  // for qk_prepare, which copies it
+  qk_context context;
+  int context_bytes;
   float nanoseconds;  // per element, roughly
+
   // Usually operand 0 is the result. In a reduction it is the input, and the others are accumulators, whose
   // streams may have any step, and of which each thread has its own copy, `copy_stride` bytes after the previous
   // thread's.
   bool reduces;
+  ptrdiff_t copy_stride;
   bool new_result;  // just allocated
+
+  // Optional, and faster for rows of a multiple of QK_GROUP_MULTIPLE elements, up to QK_LONGEST_GROUP, where operands
+  // 0 and 1 are dense throughout, and the others have one element per row, adjacent, or one in all.
+  qk_kernel *groups_kernel;
   // Unless 0, the kernel is a fused loop with this many elements in a vector. Unless in place, it aligns long rows
-  // by itself and ends a row cheaply. It can stream some rows only.
+  // by itself and ends a row cheaply.
   int fused_lanes;
   bool packs;  // that loop stores several vectors as one, so it gains little from taking fewer
   // Unless 0, rows of this many elements that fill no such vector are still faster as they are than staged.
   int shortest_row;
   // Unless 0: the kernel can take several planes of rows at once, in which only this operand and the result differ.
   int planes_input;
-  ptrdiff_t copy_stride;
+
   int group_back;        // the group axis, in places before the last
   ptrdiff_t group_size;  // 0 without groups
-  int ndim, count;
+  int ndim;
+  int count;
   ptrdiff_t shape[QK_MAX_RANK];
   qk_array operands[QK_MAX_OPERANDS];
 } qk_job;
 
 QK_INLINE void qk_job_init(qk_job *job) {
-  job->reduces = job->new_result = false;
-  job->short_rows = NULL;
-  job->copy_stride = job->group_size = 0;
-  job->ndim = job->count = job->planes_input = job->fused_lanes = job->shortest_row = 0;
+  job->reduces = false;
+  job->copy_stride = 0;
+  job->new_result = false;
+  job->groups_kernel = NULL;
+  job->fused_lanes = 0;
+  job->shortest_row = 0;
+  job->planes_input = 0;
+  job->group_size = 0;
+  job->ndim = 0;
+  job->count = 0;
 }
 
 QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
@@ -80,10 +107,15 @@ QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
   return size;
 }
 
+// The elements of the last group, if that is short; else 0.
+QK_INLINE ptrdiff_t qk_ragged_group(const qk_job *job) {
+  return job->group_size ? job->shape[job->ndim - 1 - job->group_back] % job->group_size : 0;
+}
+
 // The ways through the driver, by which a test knows that it has reached what it names.
 #define QK_PATHS(X) \
   X(unplanned) X(staged) X(patterns) X(transposed) X(staged_result) X(groups) X(rows_as_they_are) X(planes) \
-  X(streamed) X(partly_streamed) X(prefetched) X(either_end)
+  X(streamed) X(prefetched) X(threaded)
 
 #define X(name) QK_PATH_##name,
 enum { QK_PATHS(X) QK_PATH_COUNT };
@@ -115,6 +147,8 @@ QK_INLINE ptrdiff_t *qk_nest_strides(const qk_nest *nest, int dim) { return nest
 ptrdiff_t qk_nest_bytes(const qk_job *job);
 void qk_nest_place(qk_nest *nest, const qk_job *job, void *memory);
 void qk_nest_fill(qk_nest *nest, const qk_job *job);
+// Makes the group axis two loops: over the whole groups or over the short last one, and within a group.
+void qk_nest_split_groups(qk_nest *nest, const qk_job *job, bool last_group);
 // Drops, turns, sorts and merges loops, so that operand `leader` is walked forward in the longest runs.
 void qk_nest_simplify(qk_nest *nest, int leader, bool may_turn);
 void qk_nest_swap(qk_nest *nest, int a, int b);

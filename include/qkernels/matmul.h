@@ -1,12 +1,14 @@
 // The matmul driver: it picks an engine, cuts the work into tasks and feeds their products to a chain.
 #pragma once
-#include "qkernels/binary.h"
+#include "qkernels/program.h"
 #include "qkernels/engine.h"
 
 typedef enum { QK_COMPUTE_F32, QK_COMPUTE_INT16, QK_COMPUTE_BF16, QK_COMPUTE_INT8 } qk_compute;
 
 // Up to these K, an exact sum and a column's sum fit int32.
 enum { QK_SHORT_K = 32768, QK_SUMMABLE_K = 1 << 23 };
+
+enum { QK_PRODUCT_SLOT = 1 };  // in the chain that follows the product
 
 // The arrays broadcast against the product's leading axes, all but N, and so leave out their own last axis.
 typedef struct {
@@ -26,14 +28,13 @@ typedef struct {
   ptrdiff_t long_bias_stride;
   int ndim;
   ptrdiff_t shape[QK_MAX_RANK];
-  const qk_job *chain;  // slot 1 is the product
-  bool only_copies;     // the chain stores the product as it is
+  const qk_job *chain;
+  bool only_copies;  // the chain stores the product as it is
 } qk_matmul;
 
 typedef struct {
   int threads;                           // 0 if memory ran out
   const char *engine, *source, *reason;  // `reason` is NULL if this is the engine that was asked for
-  bool outgrew_a_table;                  // so the result is incomplete
 } qk_matmul_report;
 
 // NULL unless the back end multiplies codes of these bits as bytes.

@@ -9,7 +9,7 @@ enum { QK_QMUL_RESULT, QK_QMUL_LHS, QK_QMUL_RHS, QK_QMUL_MULTIPLIER, QK_QMUL_RHS
 #define QK_QMUL_LARGEST_MULTIPLIER 16384.0f
 
 // Indexed as the first three streams.
-typedef struct {
+typedef struct qk_qmul_program {
   bool is_signed[3];
   int zero_point[3];
 } qk_qmul_program;

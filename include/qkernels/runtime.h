@@ -1,6 +1,6 @@
 // CPU features, the table of back ends, and the thread pool.
 #pragma once
-#include "qkernels/array.h"
+#include "qkernels/tuning.h"
 
 #define QK_FEATURES(X) \
   X(avx2) X(fma) X(f16c) X(avx_vnni) X(avx512f) X(avx512bw) X(avx512dq) X(avx512vl) X(avx512_vnni) X(avx512_bf16) \
@@ -17,11 +17,12 @@ typedef struct {
   uint32_t darwin_release;  // on Intel Macs, 100 times the kernel's major version plus its minor one
   uint32_t darwin_avx512;
   uint64_t hwcap, hwcap2;
+  ptrdiff_t l1_bytes, l2_bytes, l3_bytes;  // of the data caches; 0 where unknown
 } qk_cpu_report;
 
 qk_cpu_report qk_read_cpu(void);
 uint32_t qk_cpu_features(const qk_cpu_report *report);
-bool qk_cpu_relays_well(const qk_cpu_report *report);
+qk_tuning qk_tune(const qk_cpu_report *report);
 extern const char *const qk_feature_names[QK_FEATURE_COUNT];
 
 typedef struct {
@@ -30,10 +31,12 @@ typedef struct {
   const struct qk_binary_kernels *binary;
   const struct qk_layout_kernels *layout;
   const struct qk_qmul_kernels *qmul;
+  const struct qk_reduce_kernels *reduce;
   const struct qk_lookup_kernels *lookup;
   // Matmul engines. `bytes` and `bf16` are NULL where the CPU has no such product.
   const struct qk_engine *floats, *words, *bytes, *bf16;
-  const struct qk_fused_loops *better_loops;  // than some of `binary`'s; or NULL
+  // The first of these that has a loop for a program counts. Either may be NULL.
+  const struct qk_fused_loops *loops[2];
 } qk_backend;
 
 // Those that were built, best first, ended by a row without a name. Of rows with one name, the first that can run
@@ -47,24 +50,26 @@ typedef void qk_task(void *context, ptrdiff_t index, int worker);
 
 // Runs every task on up to `threads` threads, the caller's among them, and returns how many were on offer.
 // `nanoseconds` estimates the work on one thread.
-typedef int qk_parallel_fn(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds);
-qk_parallel_fn qk_parallel;
+int qk_parallel(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds);
 
 // A call's own copy of the settings, so that another thread may change them meanwhile.
 typedef struct {
   const qk_backend *backend;
-  qk_parallel_fn *parallel;
+  const qk_tuning *tuning;
   int threads;
-  bool relays;      // prefetches from memory are best made in two steps, through the second-level cache
   uint32_t *paths;  // unless NULL, a job sets a bit here for each of QK_PATHS that it takes
 } qk_runtime;
 
 QK_INLINE int qk_threads_for(const qk_runtime *runtime, double nanoseconds) {
-  const double worthwhile = nanoseconds / 1200;  // a smaller share costs more to hand over than to do
-  return worthwhile >= runtime->threads ? runtime->threads : QK_MAX(1, (int)worthwhile);
+  const double worthwhile = nanoseconds / runtime->tuning->thread_nanoseconds;
+  if (worthwhile >= runtime->threads) return runtime->threads;
+  return QK_MAX(1, (int)worthwhile);
 }
 
 // More than one per thread, where there is time for it, so that a slow thread does not hold up the rest.
-QK_INLINE ptrdiff_t qk_tasks_for(int threads, double nanoseconds) {
-  return threads == 1 ? 1 : threads * (ptrdiff_t)QK_MIN(16, 1 + nanoseconds / threads / 25000);
+QK_INLINE ptrdiff_t qk_tasks_for(const qk_tuning *tuning, int threads, double nanoseconds) {
+  enum { MOST_TASKS_PER_THREAD = 16 };
+  if (threads == 1) return 1;
+  const double per_thread = 1 + nanoseconds / threads / tuning->task_nanoseconds;
+  return threads * (ptrdiff_t)QK_MIN(MOST_TASKS_PER_THREAD, per_thread);
 }

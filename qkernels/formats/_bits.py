@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from qkernels._elementwise import binary
-from qkernels._interop import to_array
-from qkernels._packing import Array
+from qkernels.core._interop import to_array
+from qkernels.ops._elementwise import binary
+from qkernels.weights._packing import Array
 
 
 def fields(packed: Array, bits: int, axis: int = -1) -> Array:

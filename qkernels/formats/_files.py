@@ -1,10 +1,13 @@
-"""save and load. They import what they need when called, to keep `import qkernels` quick."""
+"""save and load."""
 
 import os
 from collections.abc import Mapping
 
-from qkernels._runtime import composite
-from qkernels._weights import PackedWeights
+from qkernels.core._runtime import composite
+from qkernels.formats._container import read_entries, write_entries
+from qkernels.formats._record import from_entry, to_entry
+from qkernels.formats._replace import regular_file_status, replacing
+from qkernels.weights._weights import PackedWeights
 
 
 @composite
@@ -15,9 +18,6 @@ def save(path: str | os.PathLike[str], weights: Mapping[str, PackedWeights]) -> 
 
     >>> qk.save("layers.safetensors", {"up": qk.quantize_weights(np.ones((64, 8)), bits=4)})
     """
-    from qkernels.formats._container import write_entries
-    from qkernels.formats._record import to_entry
-    from qkernels.formats._replace import replacing
 
     if not isinstance(weights, Mapping):
         raise TypeError(f"weights is a {type(weights).__name__}; it must be a dict from names to PackedWeights")
@@ -38,9 +38,6 @@ def load(path: str | os.PathLike[str]) -> dict[str, PackedWeights]:
     >>> qk.load("layers.safetensors")["up"].shape
     (64, 8)
     """
-    from qkernels.formats._container import read_entries
-    from qkernels.formats._record import from_entry
-    from qkernels.formats._replace import regular_file_status
 
     path = os.fsdecode(path)
     regular_file_status(path)

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from qkernels._elementwise import binary
-from qkernels._pack_weights import pack_weights
-from qkernels._packing import Array
-from qkernels._runtime import composite
-from qkernels._weights import PackedWeights
+from qkernels.core._runtime import composite
 from qkernels.formats._bits import fields, merge_last
+from qkernels.ops._elementwise import binary
+from qkernels.weights._pack_weights import pack_weights
+from qkernels.weights._packing import Array
+from qkernels.weights._weights import PackedWeights
 
 
 def _striped(packed: Array, bits: int, stripe: int) -> Array:

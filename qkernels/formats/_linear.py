@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from qkernels._arrays import checked_index
-from qkernels._convert import reorder
-from qkernels._interop import to_array
-from qkernels._pack_weights import check_bits_and_groups, pack_weights, widen_tiny_floats
-from qkernels._packing import Array, split
-from qkernels._runtime import composite
-from qkernels._weights import PackedWeights
+from qkernels.core._arrays import checked_index
+from qkernels.core._interop import to_array
+from qkernels.core._runtime import composite
 from qkernels.formats._bits import checked, merge_last, unpack_last_axis
+from qkernels.ops._convert import reorder
+from qkernels.weights._pack_weights import check_bits_and_groups, pack_weights, widen_tiny_floats
+from qkernels.weights._packing import Array, split
+from qkernels.weights._weights import PackedWeights
 
 _WORDS = ("int32", "uint32")
 _FLOATS = ()

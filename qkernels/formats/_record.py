@@ -3,22 +3,23 @@
 Pickles name `from_record` in this module, so it must stay here.
 """
 
+import copyreg
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from qkernels import _packing as packing
-from qkernels._elementwise import binary
-from qkernels._pack_weights import MOST_AXES, assemble_weights, check_bits_and_groups
-from qkernels._packing import Array
-from qkernels._runtime import composite
-from qkernels._weights import PackedWeights, Parameter
+from qkernels.core._runtime import composite
 from qkernels.formats._bits import unpack_last_axis
 from qkernels.formats._blocks import Produced, Source, Stored
 from qkernels.formats._container import Entry, from_pickled, to_pickled
 from qkernels.formats._safetensors import is_list_of_counts
+from qkernels.ops._elementwise import binary
+from qkernels.weights import _packing as packing
+from qkernels.weights._pack_weights import MOST_AXES, assemble_weights, check_bits_and_groups
+from qkernels.weights._packing import Array
+from qkernels.weights._weights import PackedWeights, Parameter
 
 # For each format version, the arrays that weights may have.
 _FIRST_ARRAYS = {"codes", "scale", "zero_point", "offset", "group_index"}
@@ -132,11 +133,14 @@ def from_entry(version: int, entry: Entry[Stored]) -> PackedWeights:
 
 
 @composite
+def from_record(version: Any, header: Any, arrays: Any) -> PackedWeights:
+    return from_entry(version, from_pickled(version, header, arrays))
+
+
+@composite
 def to_record(w: PackedWeights) -> tuple[int, dict[str, Any], dict[str, Array]]:
     """The arguments that a pickle gives to `from_record`."""
     return to_pickled(to_entry(w))
 
 
-@composite
-def from_record(version: Any, header: Any, arrays: Any) -> PackedWeights:
-    return from_entry(version, from_pickled(version, header, arrays))
+copyreg.pickle(PackedWeights, lambda w: (from_record, to_record(w)))

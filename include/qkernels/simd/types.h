@@ -19,6 +19,9 @@ typedef VECTOR(int8_t, LANES * 4) vi8;
 typedef VECTOR(uint8_t, LANES * 4) vu8;
 typedef vi32 vi32_anywhere __attribute__((aligned(1), may_alias));
 
+// Unrolls over the `vectors` of a block, which must be a constant in scope.
+#define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
+
 QK_INLINE vi32 v_load(const void *from) { return *(const vi32_anywhere *)from; }
 // For a vector with several uses, each of which GCC would give a load of its own.
 QK_INLINE vi32 v_load_once(const void *from) {

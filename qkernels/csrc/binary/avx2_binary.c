@@ -2,5 +2,4 @@
 
 #define BLOCK 8
 #define KERNELS qk_avx2_binary
-#define LOOPS qk_avx2_loops
 #include "kernel.inc"

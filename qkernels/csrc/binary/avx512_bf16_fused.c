@@ -1,4 +1,4 @@
-// The loops between bfloat16 arrays, with the CPU's own rounding.
+// The loops that store bfloat16, with the CPU's own rounding.
 #include "qkernels/simd/avx512.h"
 
 #define LOOPS qk_avx512_bf16_loops

@@ -2,5 +2,4 @@
 
 #define BLOCK 16
 #define KERNELS qk_avx512_binary
-#define LOOPS qk_avx512_loops
 #include "kernel.inc"

@@ -1,6 +1,5 @@
 // What the interpreter and the fused loops both do to several vectors at once.
 
-#define EACH(i) QK_UNROLL for (int i = 0; i < vectors; i++)
 #define LANES_AT(i, type) load_lanes(at + (i) * LANES * qk_size(type), type)
 
 QK_INLINE vi32 pack_vector(const vi32 *value, qk_type type, bool top_halves) {

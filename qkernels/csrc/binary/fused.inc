@@ -1,236 +1,267 @@
 // Light programs spend as long on the interpreter's jumps, and its bursts of loads and stores, as on arithmetic.
-// So the commonest get a loop of their own, four vectors long, compiled from the same steps. `fused_list.h` says which.
-// The including file has picked a vocabulary and defined LOOPS.
+// So the commonest get a loop of their own, four vectors long, compiled from the same steps.
+//
+// There is one body, `run_loop`. Each loop calls it with a constant key, as program.h defines that, and the compiler
+// drops all that the key does not ask for. The including file has picked a vocabulary, and defined LOOPS.
 #include "qkernels/binary.h"
 #include "qkernels/simd/elements.h"
 #include "steps.inc"
 #include "functions.inc"
 #include "blocks.inc"
+#include "step_table.inc"
 
 enum { vectors = 4 };
 
-// An operand of a loop, in one row.
+// A loop has a place for each operand: place 0 is the load's, and the others are those of the steps.
+enum { PLACES = 1 + QK_FUSED_STEPS };
+
+QK_INLINE int field(uint64_t key, int first_bit, int bits) { return (int)(key >> first_bit) & ((1 << bits) - 1); }
+QK_INLINE int step_field(uint64_t key, int place) {
+  return field(key, QK_ENDS_BITS + (place - 1) * QK_STEP_BITS, QK_STEP_BITS);
+}
+QK_INLINE qk_load_mode load_mode(uint64_t key) { return field(key, 0, QK_MODE_BITS); }
+QK_INLINE qk_type stored_type(uint64_t key) { return field(key, QK_MODE_BITS + QK_TYPE_BITS, QK_TYPE_BITS); }
+QK_INLINE bool is_narrow(uint64_t key) { return load_mode(key) == QK_LOAD_NARROW; }
+QK_INLINE int lanes_of(uint64_t key) { return is_narrow(key) ? VBYTES / qk_size(stored_type(key)) : LANES; }
+
+enum { NO_STEP = -1 };
+QK_INLINE int opcode_at(uint64_t key, int place) {
+  return place == 0 ? NO_STEP : (step_field(key, place) >> QK_TYPE_BITS) - 1;
+}
+
+// QK_NO_TYPE where there is no operand.
+QK_INLINE qk_type type_at(uint64_t key, int place) {
+  if (place == 0) return field(key, QK_MODE_BITS, QK_TYPE_BITS);
+  return opcode_at(key, place) == NO_STEP ? QK_NO_TYPE : field(step_field(key, place), 0, QK_TYPE_BITS);
+}
+
+QK_INLINE bool wants_floats(uint64_t key, int place) {
+  if (place == 0) return load_mode(key) == QK_LOAD_AS_FLOAT;
+  return opcode_at(key, place) >= QK_OP_FLOAT && opcode_at(key, place) < QK_OP_LOAD;
+}
+
+// An operand, in the current row.
 typedef struct {
-  const char *at;
-  const float *factors;  // of scales that all rows share
-  vi32 splat;
-  int width;  // of an element
-  int apart;  // lanes from one vector of a block to the next; 0 makes them equal, so that just one is computed
+  const char *row;
+  ptrdiff_t row_stride;
+  ptrdiff_t ahead;
+  int relay;
   bool is_splat;
-  int32_t ahead;
-  ptrdiff_t masked;  // unless 0, the bytes of a vector that may be read
+  vi32 splat;  // in lanes
 } cursor;
 
-QK_INLINE cursor start(const qk_stream *stream, ptrdiff_t row, int size, bool is_splat, const float *factors) {
-  if (!size) return (cursor){0};
-  const char *at = stream->data + row * stream->row_stride;
-  return (cursor){at, factors, v_splat(at, size), size, LANES, is_splat, stream->ahead};
-}
-
-// A well-predicted branch per step costs less than addressing by a stride that the compiler does not know.
-QK_INLINE cursor known(cursor c, bool is_splat, int apart, ptrdiff_t masked) {
-  return c.is_splat = is_splat, c.apart = apart, c.masked = masked, c;
-}
-
-#define X(type, size, ...) \
-  QK_INLINE vi32 read_##type(cursor c, ptrdiff_t col, int i) { \
-    if (size == 4 && c.is_splat) return c.splat; \
-    if (c.masked) return v_load_short(c.at + col * c.width, c.masked); \
-    const vi32 splat[2] = {c.splat, c.splat}; \
-    return load_lanes(c.is_splat ? (const char *)splat : c.at + col * c.width + i * c.apart * size, QK_##type); \
-  } \
-  enum { SIZE_##type = size };
-QK_TYPES(X)
-#undef X
-
-// Each step that a loop may have is a function, with its key and the size of its operand beside it.
-#define STEP(name, key, size, ...) \
-  enum { KEY_OF_##name = key, SIZE_OF_##name = size }; \
-  QK_INLINE void step_##name(vi32 *value, cursor c, ptrdiff_t col, const quantizer *q) { __VA_ARGS__; }
-#define LOAD(name, type, converts) \
-  STEP(name, QK_##type | converts << 4, SIZE_##type, \
-       EACH(i) value[i] = converts ? (vi32)v_to_float(read_##type(c, col, i)) : read_##type(c, col, i))
-#define FLOAT_STEP(name, type) \
-  STEP(name##_##type, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_##type), SIZE_##type, \
-       EACH(i) value[i] = (vi32)name##_f((vf32)value[i], lanes_as_float(read_##type(c, col, i), QK_##type)))
-#define BARE_STEP(name) \
-  STEP(name, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##name, QK_NO_TYPE), 0, \
-       EACH(i) value[i] = (vi32)name##_f((vf32)value[i]))
-#define INTEGER_STEP(name, type) \
-  STEP(integer_##name##_##type, QK_STEP_KEY(QK_OP_INTEGER + QK_STEP_##name, QK_##type), SIZE_##type, \
-       EACH(i) value[i] = name##_i(value[i], read_##type(c, col, i)))
-#define NARROW_STEP(name, type) \
-  STEP(narrow_##name##_##type, QK_STEP_KEY(QK_OP_##name##_##type, QK_NO_TYPE), SIZE_##type, \
-       EACH(i) value[i] = v_##name##_##type(value[i], read_S32(c, col, i)))
-
-STEP(none, 0, 0, )
-STEP(narrow_1, QK_NO_TYPE, 1, EACH(i) value[i] = read_S32(c, col, i))
-STEP(narrow_2, QK_NO_TYPE, 2, EACH(i) value[i] = read_S32(c, col, i))
-STEP(round, QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_round, QK_NO_TYPE), 0, round_four(value))
-
-// This leaves the codes in the top halves of their lanes, for the store to take from there.
-STEP(quantize, QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32), 4, {
-  if (c.is_splat) return quantize_four(value, q);
-  quantize_four_by_element(value, c.at + col * 4, c.factors ? c.factors + col : NULL, c.apart, q);
-})
-#include "fused_list.h"
-
-enum { MOST_FACTORS = 4096 };
-
-// Scales that serve several rows are divided by just once.
-static const float *share_factors(const qk_stream *scales, ptrdiff_t rows, ptrdiff_t cols, vi32 *buffer) {
-  if (scales->splat || scales->row_stride || rows < 4 || cols > MOST_FACTORS) return NULL;
-  for (ptrdiff_t next = 0; next < cols; next += LANES) {
-    const ptrdiff_t col = QK_MIN(next, cols - LANES);
-    v_store((float *)buffer + col, (vi32)prepare_quantizer((vf32)v_load(scales->data + 4 * col), v_int(0)).factor);
-  }
-  return (const float *)buffer;
-}
-
-// Where only some rows are streamed, those are the last ones, and take turns with the others. So the two ways to memory
-// work at once, and far enough apart that no prefetcher fetches the lines that are about to be streamed.
 typedef struct {
-  ptrdiff_t cached, streamed, until_streamed;
-} row_order;
+  cursor operands[PLACES];
+  quantizer quantizer;
+  const float *factors;
+} loop_state;
 
-QK_INLINE row_order order_rows(ptrdiff_t rows, int every) {
-  return (row_order){0, every ? rows - rows / every : 0, every};
+// The part of a row that is computed at once: a block, or a single vector.
+typedef struct {
+  ptrdiff_t col;
+  int apart;              // lanes from one vector to the next; 0 makes them equal, so that just one is computed
+  ptrdiff_t short_bytes;  // unless 0, all that may be touched of that vector
+} part;
+
+QK_INLINE vi32 to_lanes(uint64_t key, int place, const void *from) {
+  if (is_narrow(key)) return v_load(from);
+  const vi32 lanes = load_lanes(from, type_at(key, place));
+  return wants_floats(key, place) ? (vi32)lanes_as_float(lanes, type_at(key, place)) : lanes;
 }
 
-QK_INLINE ptrdiff_t next_row(row_order *order, int every) {
-  if (order->until_streamed) return order->cached++;
-  order->until_streamed = every;
-  return order->streamed++;
+QK_INLINE void read_splat(uint64_t key, int place, loop_state *state) {
+  cursor *operand = &state->operands[place];
+  const vi32 repeated = v_splat(operand->row, qk_size(type_at(key, place)));
+  operand->splat = to_lanes(key, place, &repeated);
+  if (opcode_at(key, place) == QK_OP_QUANTIZE)
+    state->quantizer = prepare_quantizer((vf32)operand->splat, state->quantizer.zero_point);
 }
 
-#define EACH_STEP(X, from, a, b, c, d) X(0, from) X(1, a) X(2, b) X(3, c) X(4, d)
-#define IS_SPLAT(k, step) &&(!SIZE_OF_##step || streams[fused->slots[k]].splat == (k > 0))
-#define HOLD(k, step) \
-  const qk_stream s##k = streams[SIZE_OF_##step ? fused->slots[k] : 0]; \
-  if ((int)KEY_OF_##step == KEY_OF_quantize) { \
-    zero_point = v_splat(streams[fused->zero_point].data, 4); \
-    if (!splats) factors = share_factors(&s##k, rows, cols, shared); \
-  }
-#define START(k, step) \
-  cursor c##k = start(&s##k, row, SIZE_OF_##step, splats ? k > 0 : s##k.splat, factors); \
-  if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer((vf32)c##k.splat, zero_point);
-#define ADVANCE(k, step) \
-  c##k.at += s##k.row_stride; \
-  if (SIZE_OF_##step && c##k.is_splat && s##k.row_stride) { \
-    c##k.splat = v_splat(c##k.at, SIZE_OF_##step); \
-    if ((int)KEY_OF_##step == KEY_OF_quantize) q = prepare_quantizer((vf32)c##k.splat, zero_point); \
-  }
-#define APPLY(k, step) \
-  if (top_halves && KEY_OF_##step) EACH(i) value[i] >>= 16; \
-  __builtin_expect(c##k.is_splat, 0) ? step_##step(value, known(c##k, true, apart, masked), col, &q) \
-                                     : step_##step(value, known(c##k, false, apart, masked), col, &q); \
-  if (KEY_OF_##step) top_halves = (int)KEY_OF_##step == KEY_OF_quantize;
-#define PREFETCH(k, step) \
-  if (c##k.ahead && !c##k.is_splat) \
-    qk_prefetch_stream(c##k.at + col * SIZE_OF_##step + c##k.ahead, block * SIZE_OF_##step, out.relay);
-#define COMPUTE(lanes_apart, bytes, ...) \
-  const int apart = lanes_apart; \
-  const ptrdiff_t masked = bytes; \
-  bool top_halves = false; \
-  EACH_STEP(APPLY, __VA_ARGS__)
-#define RUN_BLOCK(past_cache, to, ...) \
-  COMPUTE(LANES, 0, __VA_ARGS__) \
-  store_block(result + col * size, value, vectors, QK_##to, past_cache, top_halves);
-#define RUN_VECTOR(to, short_bytes, ...) \
-  COMPUTE(0, short_bytes, __VA_ARGS__) \
-  const vi32 packed = pack_vector(value, QK_##to, top_halves); \
-  masked ? v_store_short(result + col * size, packed, masked) \
-         : (void)memcpy(result + col * size, &packed, lanes * size);
+QK_INLINE void start_operand(uint64_t key, int place, loop_state *state, const qk_fused *fused,
+                             const qk_stream *streams) {
+  if (type_at(key, place) == QK_NO_TYPE) return;
+  const qk_stream *stream = &streams[fused->slots[place]];
+  state->operands[place].row = stream->data;
+  state->operands[place].row_stride = stream->row_stride;
+  state->operands[place].ahead = stream->splat ? 0 : stream->ahead;
+  state->operands[place].relay = stream->relay;
+  state->operands[place].is_splat = stream->splat;
+  if (opcode_at(key, place) == QK_OP_QUANTIZE)
+    state->quantizer.zero_point = v_splat(streams[fused->zero_point].data, 4);
+  read_splat(key, place, state);
+}
 
-// In narrow lanes `to` is S32, for a plain store, and the key has the lanes' size in its place.
-#define IS_NARROW(from) ((int)KEY_OF_##from == QK_NO_TYPE)
-#define NAME(from, to, a, b, c, d) from##__##a##__##b##__##c##__##d##__##to
+QK_INLINE void advance_operand(uint64_t key, int place, loop_state *state) {
+  if (type_at(key, place) == QK_NO_TYPE) return;
+  cursor *operand = &state->operands[place];
+  operand->row += operand->row_stride;
+  if (operand->is_splat && operand->row_stride) read_splat(key, place, state);
+}
 
-// In long rows, blocks start on a vector boundary of the wider of the result and the load. Single vectors, which may
-// overlap, do the elements before and after the blocks. The inner loop goes on to any rows that start alike.
-// Only narrow loops take rows of under a vector, and only where loads can be masked.
-#define DEFINE(from, to, ...) \
-  QK_INLINE void NAME(from, to##_rows, __VA_ARGS__)(const qk_program *program, qk_stream *streams, ptrdiff_t rows, \
-                                                    ptrdiff_t cols, bool splats) { \
-    const qk_fused *fused = &program->fused; \
-    const int size = IS_NARROW(from) ? SIZE_OF_##from : (int)SIZE_##to, \
-              lanes = VBYTES / (IS_NARROW(from) ? size : 4), block = vectors * lanes; \
-    const qk_stream out = streams[0]; \
-    const int widest = QK_MAX(size, SIZE_OF_##from); \
-    const bool realigns = !out.in_place && cols >= (widest > 1 ? 8 : 32) * block; \
-    vi32 zero_point = {0}, shared[MOST_FACTORS / LANES]; \
-    const float *factors = NULL; \
-    bool rows_are_alike = !out.far && !out.streamed_every; \
-    rows_are_alike &= !realigns || out.row_stride * widest / size % VBYTES == 0; \
-    EACH_STEP(HOLD, from, __VA_ARGS__) \
-    for (row_order order = order_rows(rows, out.streamed_every); rows--;) { \
-      const bool is_streamed = !--order.until_streamed; \
-      const ptrdiff_t row = next_row(&order, out.streamed_every); \
-      char *result = out.data + row * out.row_stride; \
-      vi32 value[vectors]; \
-      quantizer q; \
-      EACH_STEP(START, from, __VA_ARGS__) \
-      const bool past_cache = is_streamed && qk_can_stream(result); \
-      const uintptr_t anchor = (uintptr_t)(widest > size ? c0.at : result); \
-      const ptrdiff_t head = realigns && !past_cache ? -anchor % VBYTES / widest : 0; \
-      const ptrdiff_t end = cols - (size_t)(cols - head) % block, ends = end - ((head + lanes - 1) & -lanes); \
-      ptrdiff_t col = head; \
-      for (; (out.far || past_cache) && col < end; col += block) { \
-        EACH_STEP(PREFETCH, from, __VA_ARGS__) \
-        if (out.ahead) qk_prefetch_all(result + col * size + out.ahead, block * size); \
-        RUN_BLOCK(past_cache, to, from, __VA_ARGS__) \
-      } \
-      for (; IS_NARROW(from) && MASKS_LOADS && cols > 0 && cols < lanes; rows--, result += out.row_stride) { \
-        RUN_VECTOR(to, cols * size, from, __VA_ARGS__) \
-        if (!rows) return; \
-        EACH_STEP(ADVANCE, from, __VA_ARGS__) \
-      } \
-      for (;; rows--, result += out.row_stride, col = head) { \
-        if (col < end) { \
-          do { \
-            RUN_BLOCK(false, to, from, __VA_ARGS__) \
-          } while (__builtin_expect_with_probability((col += block) < end, 1, 0.97)); \
-        } \
-        for (ptrdiff_t next = ends; next < cols; next += lanes) { \
-          col = next < end ? next - ends : QK_MIN(next, cols - lanes); \
-          RUN_VECTOR(to, 0, from, __VA_ARGS__) \
-        } \
-        if (!rows || !rows_are_alike) break; \
-        EACH_STEP(ADVANCE, from, __VA_ARGS__) \
-      } \
-    } \
-  } \
-  static void NAME(from, to, __VA_ARGS__)(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) { \
-    __attribute__((unused)) const qk_fused *fused = &((const qk_program *)program)->fused; \
-    if (true EACH_STEP(IS_SPLAT, from, __VA_ARGS__)) \
-      return NAME(from, to##_rows, __VA_ARGS__)(program, streams, rows, cols, true); \
-    NAME(from, to##_rows, __VA_ARGS__)(program, streams, rows, cols, false); \
+QK_INLINE void prefetch_operand(uint64_t key, int place, const loop_state *state, ptrdiff_t col) {
+  if (type_at(key, place) == QK_NO_TYPE) return;
+  const cursor *operand = &state->operands[place];
+  const int size = qk_size(type_at(key, place));
+  const char *ahead = operand->row + col * size + operand->ahead;
+  if (operand->ahead) qk_prefetch_stream(ahead, vectors * lanes_of(key) * size, operand->relay);
+}
+
+// A well-predicted branch for a splat costs less than addressing by a step that the compiler does not know.
+QK_INLINE void read_operand(uint64_t key, int place, const loop_state *state, part at, vi32 *to) {
+  if (type_at(key, place) == QK_NO_TYPE) {
+    EACH(i) to[i] = v_int(0);
+    return;
   }
-#define CASE(from, to, a, b, c, d) \
-  case QK_FUSED_KEY(KEY_OF_##from, 0, IS_NARROW(from) ? SIZE_OF_##from : (int)QK_##to, \
-                    KEY_OF_##a, KEY_OF_##b, KEY_OF_##c, KEY_OF_##d): \
-    return NAME(from, to, a, b, c, d);
+  const cursor *operand = &state->operands[place];
+  const int size = qk_size(type_at(key, place));
+  if (operand->is_splat) {
+    EACH(i) to[i] = operand->splat;
+  } else if (at.short_bytes) {
+    EACH(i) to[i] = v_load_short(operand->row, at.short_bytes);
+  } else {
+    EACH(i) to[i] = to_lanes(key, place, operand->row + (at.col + i * at.apart) * size);
+  }
+}
 
-// Fills a list of steps up with `none`.
-#define FIRST_SIX(X, from, to, a, b, c, d, ...) X(from, to, a, b, c, d)
-#define LOOP(...) FIRST_SIX(DEFINE, __VA_ARGS__, none, none, none, none, none)
-FUSED_LOOPS
+// This leaves the codes in the top halves of their lanes, where a store can take them from.
+QK_INLINE void quantize_part(const loop_state *state, const cursor *scales, part at, vi32 *value) {
+  if (scales->is_splat) return quantize_four(value, &state->quantizer);
+  const float *factors = state->factors ? state->factors + at.col : NULL;
+  quantize_four_by_element(value, scales->row + at.col * sizeof(float), factors, at.apart, &state->quantizer);
+}
+
+QK_INLINE void apply_step(uint64_t key, int place, const loop_state *state, part at, vi32 *value) {
+  const int opcode = opcode_at(key, place);
+  if (opcode == NO_STEP) return;
+  if (opcode_at(key, place - 1) == QK_OP_QUANTIZE)
+    EACH(i) value[i] >>= 16;
+  if (opcode == QK_OP_QUANTIZE) return quantize_part(state, &state->operands[place], at, value);
+  if (opcode == QK_OP_FLOAT + QK_STEP_round) return round_four(value);
+  vi32 operand[vectors];
+  read_operand(key, place, state, at, operand);
+  EACH(i) value[i] = STEP_FUNCTIONS[opcode](value[i], operand[i]);
+}
+
+// These are spelled out, because the compiler must know each step before it decides what to inline.
+#define FOR_STEPS(function, key, ...) \
+  function(key, 1, __VA_ARGS__); \
+  function(key, 2, __VA_ARGS__); \
+  function(key, 3, __VA_ARGS__); \
+  function(key, 4, __VA_ARGS__)
+#define FOR_PLACES(function, key, ...) \
+  function(key, 0, __VA_ARGS__); \
+  FOR_STEPS(function, key, __VA_ARGS__)
+_Static_assert(QK_FUSED_STEPS == 4, "FOR_STEPS names them all");
+
+QK_INLINE void compute(uint64_t key, const loop_state *state, part at, vi32 *value) {
+  read_operand(key, 0, state, at, value);
+  FOR_STEPS(apply_step, key, state, at, value);
+}
+
+QK_INLINE bool ends_in_top_halves(uint64_t key) {
+  const int last = step_field(key, 4) ? 4 : step_field(key, 3) ? 3 : step_field(key, 2) ? 2 : 1;
+  return opcode_at(key, last) == QK_OP_QUANTIZE;
+}
+
+// Narrow lanes are stored as they are.
+QK_INLINE qk_type packed_type(uint64_t key) { return is_narrow(key) ? QK_S32 : stored_type(key); }
+
+QK_INLINE void run_block(uint64_t key, const loop_state *state, char *result, ptrdiff_t col, bool is_streamed) {
+  vi32 value[vectors];
+  compute(key, state, (part){.col = col, .apart = lanes_of(key)}, value);
+  char *to = result + col * qk_size(stored_type(key));
+  store_block(to, value, vectors, packed_type(key), is_streamed, ends_in_top_halves(key));
+}
+
+QK_INLINE vi32 compute_vector(uint64_t key, const loop_state *state, part at) {
+  vi32 value[vectors];
+  compute(key, state, at, value);
+  return pack_vector(value, packed_type(key), ends_in_top_halves(key));
+}
+
+// Rows of less than a vector, by masked loads and stores.
+QK_INLINE void run_short_rows(uint64_t key, loop_state *state, qk_stream result, ptrdiff_t rows, ptrdiff_t bytes) {
+  for (;; result.data += result.row_stride) {
+    v_store_short(result.data, compute_vector(key, state, (part){.short_bytes = bytes}), bytes);
+    if (--rows == 0) return;
+    FOR_PLACES(advance_operand, key, state);
+  }
+}
+
+QK_INLINE void run_loop(uint64_t key, const qk_fused *fused, const qk_stream *streams, const qk_fused_rows *rows) {
+  loop_state state;
+  state.factors = rows->factors;
+  FOR_PLACES(start_operand, key, &state, fused, streams);
+  qk_stream result = streams[0];
+  if (is_narrow(key) && MASKS_LOADS && rows->short_bytes)
+    return run_short_rows(key, &state, result, rows->rows, rows->short_bytes);
+
+  const int size = qk_size(stored_type(key));
+  const int block = vectors * lanes_of(key);
+  const ptrdiff_t first_block = rows->first_block;
+  const ptrdiff_t blocks_end = rows->blocks_end;
+  const bool is_streamed = rows->streams_blocks;
+  const bool is_beyond_caches = result.prefetches || is_streamed;
+  for (ptrdiff_t rows_left = rows->rows;; result.data += result.row_stride) {
+    ptrdiff_t col = first_block;
+    for (; is_beyond_caches && col < blocks_end; col += block) {
+      FOR_PLACES(prefetch_operand, key, &state, col);
+      if (result.ahead) qk_prefetch_all(result.data + col * size + result.ahead, block * size);
+      run_block(key, &state, result.data, col, is_streamed);
+    }
+    for (; col < blocks_end; col += block) run_block(key, &state, result.data, col, false);
+    for (int i = 0; i < rows->vector_count; i++) {
+      const vi32 packed = compute_vector(key, &state, (part){.col = rows->vectors[i]});
+      memcpy(result.data + rows->vectors[i] * size, &packed, lanes_of(key) * size);
+    }
+    if (--rows_left == 0) return;
+    FOR_PLACES(advance_operand, key, &state);
+  }
+}
+
+// The words of the list.
+#define LOAD(type) QK_LOAD_KEY(QK_LOAD_AS_IT_IS, QK_##type)
+#define AS_FLOAT(type) QK_LOAD_KEY(QK_LOAD_AS_FLOAT, QK_##type)
+#define IN_LANES(type) QK_LOAD_KEY(QK_LOAD_NARROW, QK_##type)
+#define FLOAT(step, type) QK_STEP_KEY(QK_OP_FLOAT + QK_STEP_##step, QK_##type)
+#define INTEGER(step, type) QK_STEP_KEY(QK_OP_INTEGER + QK_STEP_##step, QK_##type)
+#define FUNCTION(step) FLOAT(step, NO_TYPE)
+#define BYTES(step, type) QK_STEP_KEY(QK_OP_##step##_##type, QK_U8)
+#define WORDS(step, type) QK_STEP_KEY(QK_OP_##step##_##type, QK_U16)
+#define ROUND FUNCTION(round)
+#define QUANTIZE QK_STEP_KEY(QK_OP_QUANTIZE, QK_F32)
+
+// A float32 is stored as the bits of an int32. Missing steps are 0.
+#define KEY(...) KEY_OF_FOUR(__VA_ARGS__, 0, 0, 0, 0, 0)
+#define KEY_OF_FOUR(load, to, a, b, c, d, ...) \
+  ((load) | QK_STORE_KEY(QK_##to == QK_F32 ? QK_S32 : QK_##to) | QK_PLACED_KEY(0, a) | QK_PLACED_KEY(1, b) | \
+   QK_PLACED_KEY(2, c) | QK_PLACED_KEY(3, d))
+
+// A loop is named after its line in the list.
+#define JOINED(a, b) a##b
+#define NAMED_BY(line) JOINED(loop_, line)
+
+#define LOOP(...) \
+  static void NAMED_BY(__LINE__)(const qk_program *program, const qk_stream *streams, const qk_fused_rows *rows) { \
+    run_loop(KEY(__VA_ARGS__), &program->fused, streams, rows); \
+  }
+#include "fused_list.h"
 #undef LOOP
 
-static qk_kernel *find(uint64_t key) {
-#define LOOP(...) FIRST_SIX(CASE, __VA_ARGS__, none, none, none, none, none)
+static qk_fused_loop *find(uint64_t key) {
+#define LOOP(...) \
+  case KEY(__VA_ARGS__): return NAMED_BY(__LINE__);
   switch (key) {
-    FUSED_LOOPS
+#include "fused_list.h"
     default: return NULL;
   }
 #undef LOOP
 }
 
-#define QUOTED(name) #name
-#define NAMED(name) {name, QUOTED(name)},
-#define ROW(...) NAMED(NAME(__VA_ARGS__))
-#define LOOP(...) FIRST_SIX(ROW, __VA_ARGS__, none, none, none, none, none)
-static const qk_named_loop all[] = {FUSED_LOOPS{0}};
+#define LOOP(...) {.loop = NAMED_BY(__LINE__), .key = KEY(__VA_ARGS__), .name = #__VA_ARGS__},
+static const qk_named_loop all[] = {
+#include "fused_list.h"
+    {0}};
 #undef LOOP
 
-const qk_fused_loops LOOPS = {find, all};
+const qk_fused_loops LOOPS = {.find = find, .all = all};

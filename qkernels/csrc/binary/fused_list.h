@@ -1,86 +1,140 @@
-// The programs that have a loop of their own: LOOP(load, stored type, steps...). float32 is stored as S32.
-// Any other program gives the same results in the interpreter, in up to twice the time while its data is cached.
-// clang-format off: it is a table
-LOAD(F32, F32, 0) LOAD(F16, F16, 0) LOAD(BF16, BF16, 0)
-LOAD(S8, S8, 1) LOAD(U8, U8, 1) LOAD(S32, S32, 1)
-LOAD(integer_S8, S8, 0) LOAD(integer_U8, U8, 0) LOAD(integer_S32, S32, 0)
+// The programs that have a loop of their own, as LOOP(load, stored type, steps...). Any other program gives the same
+// results in the interpreter. A loop belongs here if it is a common job, and at least 5% faster for being here even
+// when its buffers rotate. Each costs about a tenth of a second of the build, for each instruction set.
 
-#define ARITHMETIC(type) \
-  FLOAT_STEP(add, type) FLOAT_STEP(sub, type) FLOAT_STEP(mul, type) \
-  FLOAT_STEP(div, type) FLOAT_STEP(min, type) FLOAT_STEP(max, type) FLOAT_STEP(flip, type)
-ARITHMETIC(F32) ARITHMETIC(F16) ARITHMETIC(BF16) FLOAT_STEP(add, S32) FLOAT_STEP(mul, S8)
-QK_NARROW_COMPARISONS(FLOAT_STEP, F32)
-#define COMPARISON_LOOP(name, type) LOOP(type, U8, name##_##type)
-FLOAT_STEP(where, BOOL)
-BARE_STEP(relu) BARE_STEP(round_small)
-INTEGER_STEP(add, S32) INTEGER_STEP(add_small, S32) INTEGER_STEP(mul_small, S32) INTEGER_STEP(shl_small, S32)
-INTEGER_STEP(mul_small, S8) INTEGER_STEP(mul_small, U8)
-INTEGER_STEP(high_single, S32) INTEGER_STEP(high_double, S32) INTEGER_STEP(high_double_up, S32)
-INTEGER_STEP(finish_shift, S32)
-QK_NARROW_STEPS(NARROW_STEP)
-#define ACTIVATIONS(X, ...) \
-  X(exp, __VA_ARGS__) X(tanh, __VA_ARGS__) X(sigmoid, __VA_ARGS__) \
-  X(silu, __VA_ARGS__) X(gelu, __VA_ARGS__) X(gelu_tanh, __VA_ARGS__)
-#define ACTIVATION_STEP(name, ...) BARE_STEP(name)
-#define ACTIVATION_LOOP(name, type, stored) LOOP(type, stored, name)
-ACTIVATIONS(ACTIVATION_STEP, )
+// These also have a faster form, where the CPU can round to bfloat16.
+LOOP(LOAD(F32), BF16)
+LOOP(LOAD(BF16), BF16, FLOAT(add, BF16))
+LOOP(LOAD(BF16), BF16, FLOAT(mul, BF16))
+LOOP(LOAD(BF16), BF16, FLOAT(mul, F32))
+LOOP(LOAD(BF16), BF16, FLOAT(add, BF16), FUNCTION(relu))
+LOOP(LOAD(BF16), BF16, FLOAT(mul, F32), FLOAT(add, BF16))
+LOOP(LOAD(BF16), BF16, FLOAT(mul, F32), FLOAT(add, BF16), FUNCTION(relu))
+LOOP(AS_FLOAT(S8), BF16, FLOAT(mul, F32))
 
-#define TO_FLOATS(from, ...) \
-  LOOP(from, S32, ##__VA_ARGS__) LOOP(from, F16, ##__VA_ARGS__) LOOP(from, BF16, ##__VA_ARGS__)
-#define TO_BYTES(from, ...) LOOP(from, S8, ##__VA_ARGS__) LOOP(from, U8, ##__VA_ARGS__)
-#define TO_INTEGERS(from, ...) LOOP(from, S32, ##__VA_ARGS__, round) TO_BYTES(from, ##__VA_ARGS__, round)
-#define TO_ANY(...) TO_FLOATS(__VA_ARGS__) TO_INTEGERS(__VA_ARGS__)
+#ifndef ONLY_BF16
+// Copies and casts.
+LOOP(IN_LANES(U8), U8)
+LOOP(IN_LANES(U16), U16)
+LOOP(LOAD(F32), F32)
+LOOP(LOAD(S32), S32)
+LOOP(LOAD(F32), F16)
+LOOP(LOAD(F16), F32)
+LOOP(LOAD(BF16), F32)
+LOOP(AS_FLOAT(S8), F32)
+LOOP(AS_FLOAT(U8), F32)
+LOOP(LOAD(F32), S8, ROUND)
+LOOP(LOAD(F32), U8, ROUND)
 
-// Casts, scaling and shifting, dequantizing and quantizing.
-#define FROM_ANY(from) \
-  TO_ANY(from, mul_F32) TO_ANY(from, add_F32) TO_FLOATS(from) TO_FLOATS(from, sub_F32, mul_F32) \
-  TO_BYTES(from, quantize)
+// Quantizing: by any scale, by a power of two, and with a zero point per channel.
+LOOP(LOAD(F32), S8, QUANTIZE)
+LOOP(LOAD(F32), U8, QUANTIZE)
+LOOP(LOAD(F16), S8, QUANTIZE)
+LOOP(LOAD(F16), U8, QUANTIZE)
+LOOP(LOAD(BF16), S8, QUANTIZE)
+LOOP(LOAD(BF16), U8, QUANTIZE)
+LOOP(LOAD(F32), S8, FLOAT(mul, F32), ROUND)
+LOOP(LOAD(F32), U8, FLOAT(mul, F32), ROUND)
+LOOP(LOAD(F32), S8, QUANTIZE, INTEGER(add_small, S32))
+LOOP(LOAD(F32), U8, QUANTIZE, INTEGER(add_small, S32))
+LOOP(LOAD(F32), U8, FLOAT(mul, F32), FUNCTION(round_small), INTEGER(add_small, S32))
 
-#define WITHIN_FLOAT(type, stored) \
-  ACTIVATIONS(ACTIVATION_LOOP, type, stored) \
-  LOOP(type, stored, div_##type) LOOP(type, stored, min_##type) LOOP(type, stored, max_##type) \
-  LOOP(type, stored, sub_##type) LOOP(type, stored, relu) LOOP(type, stored, add_##type, relu) \
-  LOOP(type, stored, mul_F32, add_##type) LOOP(type, stored, mul_F32, add_##type, relu) \
-  LOOP(type, stored, flip_##type, where_BOOL, flip_##type)
-#define FROM_FLOAT(type, stored) \
-  FROM_ANY(type) TO_INTEGERS(type) WITHIN_FLOAT(type, stored) \
-  TO_BYTES(type, quantize, integer_add_small_S32) TO_BYTES(type, mul_F32, round_small, integer_add_small_S32)
+// Dequantizing.
+LOOP(AS_FLOAT(S8), F32, FLOAT(mul, F32))
+LOOP(AS_FLOAT(S8), F32, FLOAT(sub, F32), FLOAT(mul, F32))
+LOOP(AS_FLOAT(S8), F16, FLOAT(mul, F32))
+LOOP(AS_FLOAT(S8), F16, FLOAT(sub, F32), FLOAT(mul, F32))
+LOOP(AS_FLOAT(U8), F32, FLOAT(mul, F32))
+LOOP(AS_FLOAT(U8), F32, FLOAT(sub, F32), FLOAT(mul, F32))
+LOOP(AS_FLOAT(U8), F16, FLOAT(mul, F32))
+LOOP(AS_FLOAT(U8), F16, FLOAT(sub, F32), FLOAT(mul, F32))
 
-#define WITHIN_HALF(type) LOOP(type, type, add_##type) LOOP(type, type, mul_##type) LOOP(type, type, mul_F32, add_F32)
-#define FROM_HALF(type) FROM_FLOAT(type, type) WITHIN_HALF(type)
+// float32 arithmetic.
+LOOP(LOAD(F32), F32, FLOAT(add, F32))
+LOOP(LOAD(F32), F32, FLOAT(sub, F32))
+LOOP(LOAD(F32), F32, FLOAT(mul, F32))
+LOOP(LOAD(F32), F32, FLOAT(div, F32))
+LOOP(LOAD(F32), F32, FLOAT(min, F32))
+LOOP(LOAD(F32), F32, FLOAT(max, F32))
+LOOP(LOAD(F32), F32, FUNCTION(relu))
+LOOP(LOAD(F32), F32, FLOAT(add, F32), FUNCTION(relu))
+LOOP(LOAD(F32), F32, FLOAT(mul, F32), FLOAT(add, F32))
+LOOP(LOAD(F32), F32, FLOAT(mul, F32), FLOAT(add, F32), FUNCTION(relu))
+LOOP(LOAD(F32), F32, FLOAT(sub, F32), FLOAT(mul, F32))
+LOOP(LOAD(F32), F32, FLOAT(flip, F32), FLOAT(where, BOOL), FLOAT(flip, F32))
+LOOP(LOAD(F32), U8, FLOAT(lt, F32))
+LOOP(LOAD(F32), U8, FLOAT(gt, F32))
+LOOP(LOAD(F32), F32, FUNCTION(exp))
+LOOP(LOAD(F32), F32, FUNCTION(tanh))
+LOOP(LOAD(F32), F32, FUNCTION(sigmoid))
+LOOP(LOAD(F32), F32, FUNCTION(silu))
+LOOP(LOAD(F32), F32, FUNCTION(gelu))
+LOOP(LOAD(F32), F32, FUNCTION(gelu_tanh))
 
-// Rescaling, as accelerators do it.
-#define FROM_INTEGER(type) \
-  FROM_ANY(type) TO_FLOATS(type, mul_F32, add_F32) LOOP(type, S32, mul_F32, mul_F32) \
-  LOOP(type, S32, mul_F32, mul_S8, round) LOOP(type, S8, mul_F32, mul_S8, round) \
-  TO_INTEGERS(type, mul_F32, mul_F32) TO_INTEGERS(type, mul_F32, mul_F32, add_S32) \
-  LOOP(integer_##type, S32) TO_BYTES(integer_##type)
+// float16 arithmetic.
+LOOP(LOAD(F16), F16, FLOAT(mul, F32))
+LOOP(LOAD(F16), F16, FLOAT(add, F16), FUNCTION(relu))
+LOOP(LOAD(F16), F16, FLOAT(mul, F32), FLOAT(add, F16))
+LOOP(LOAD(F16), F16, FLOAT(mul, F32), FLOAT(add, F16), FUNCTION(relu))
 
-#define FROM_BYTE(type) \
-  FROM_INTEGER(type) LOOP(type, type, mul_F32, quantize) LOOP(type, type, sub_F32, mul_F32, quantize) \
-  LOOP(integer_##type, S32, integer_mul_small_##type) LOOP(integer_##type, type, integer_mul_small_##type) \
-  LOOP(integer_##type, S32, integer_mul_small_S32, integer_shl_small_S32) \
-  LOOP(integer_##type, type, integer_mul_small_S32, integer_shl_small_S32)
+// Scaling integers, as the end of a layer or an accelerator does.
+LOOP(AS_FLOAT(S32), F32, FLOAT(mul, F32))
+LOOP(AS_FLOAT(S32), F32, FLOAT(mul, F32), FLOAT(add, F32))
+LOOP(AS_FLOAT(S8), F32, FLOAT(mul, F32), FLOAT(add, F32))
+LOOP(AS_FLOAT(U8), F32, FLOAT(mul, F32), FLOAT(add, F32))
+LOOP(AS_FLOAT(S8), S8, FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(U8), U8, FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S8), S32, FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S32), S32, FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S32), S8, FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S32), U8, FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S8), S8, FLOAT(mul, F32), FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S8), S8, FLOAT(mul, F32), FLOAT(mul, F32), FLOAT(add, S32), ROUND)
+LOOP(AS_FLOAT(U8), U8, FLOAT(mul, F32), FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(U8), U8, FLOAT(mul, F32), FLOAT(mul, F32), FLOAT(add, S32), ROUND)
+LOOP(AS_FLOAT(S8), S32, FLOAT(mul, F32), FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S8), S32, FLOAT(mul, F32), FLOAT(mul, F32), FLOAT(add, S32), ROUND)
+LOOP(AS_FLOAT(U8), S32, FLOAT(mul, F32), FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(U8), S32, FLOAT(mul, F32), FLOAT(mul, F32), FLOAT(add, S32), ROUND)
+LOOP(AS_FLOAT(S32), S32, FLOAT(mul, F32), FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S32), S32, FLOAT(mul, F32), FLOAT(mul, F32), FLOAT(add, S32), ROUND)
+LOOP(AS_FLOAT(S32), S8, FLOAT(mul, F32), FLOAT(mul, F32), ROUND)
+LOOP(AS_FLOAT(S32), S8, FLOAT(mul, F32), FLOAT(mul, F32), FLOAT(add, S32), ROUND)
+LOOP(AS_FLOAT(S8), S32, FLOAT(mul, F32), FLOAT(mul, S8), ROUND)
+LOOP(AS_FLOAT(S32), S32, FLOAT(mul, F32), FLOAT(mul, S8), ROUND)
 
-#define REQUANTIZE(rounding) \
-  LOOP(integer_S32, S8, integer_high_##rounding##_S32, integer_finish_shift_S32) \
-  TO_BYTES(integer_S32, integer_high_##rounding##_S32, integer_finish_shift_S32, integer_add_small_S32)
+// Integer arithmetic.
+LOOP(LOAD(S32), S32, INTEGER(add, S32))
+LOOP(LOAD(S8), S8, INTEGER(mul_small, S8))
+LOOP(LOAD(U8), U8, INTEGER(mul_small, U8))
+LOOP(LOAD(S8), S32, INTEGER(mul_small, S8))
+LOOP(LOAD(S8), S32, INTEGER(mul_small, S32), INTEGER(shl_small, S32))
+LOOP(LOAD(U8), S32, INTEGER(mul_small, S32), INTEGER(shl_small, S32))
+LOOP(LOAD(S8), S8, INTEGER(mul_small, S32), INTEGER(shl_small, S32))
 
-#define NARROW_LOAD_S8 narrow_1
-#define NARROW_LOAD_U8 narrow_1
-#define NARROW_LOAD_BOOL narrow_1
-#define NARROW_LOAD_S16 narrow_2
-#define NARROW_LOAD_U16 narrow_2
-#define NARROW_LOOP(name, type) LOOP(NARROW_LOAD_##type, S32, narrow_##name##_##type)
+// Requantizing in fixed point.
+LOOP(LOAD(S32), S8, INTEGER(high_single, S32), INTEGER(finish_shift, S32))
+LOOP(LOAD(S32), S8, INTEGER(high_single, S32), INTEGER(finish_shift, S32), INTEGER(add_small, S32))
+LOOP(LOAD(S32), S8, INTEGER(high_double, S32), INTEGER(finish_shift, S32))
+LOOP(LOAD(S32), S8, INTEGER(high_double, S32), INTEGER(finish_shift, S32), INTEGER(add_small, S32))
 
-#ifdef ONLY_BF16
-#define FUSED_LOOPS LOOP(F32, BF16) WITHIN_FLOAT(BF16, BF16) WITHIN_HALF(BF16)
-#else
-#define FUSED_LOOPS \
-  FROM_FLOAT(F32, S32) FROM_HALF(F16) FROM_HALF(BF16) FROM_BYTE(S8) FROM_BYTE(U8) FROM_INTEGER(S32) \
-  LOOP(integer_S32, S32, integer_add_S32) REQUANTIZE(single) REQUANTIZE(double) REQUANTIZE(double_up) \
-  QK_NARROW_COMPARISONS(COMPARISON_LOOP, F32) \
-  LOOP(narrow_1, S32, narrow_xor_U8, narrow_where_U8, narrow_xor_U8) \
-  LOOP(narrow_1, S32) LOOP(narrow_2, S32) QK_NARROW_STEPS(NARROW_LOOP)
+// Steps in 8- and 16-bit lanes.
+LOOP(IN_LANES(U8), U8, BYTES(add, S8))
+LOOP(IN_LANES(U8), U8, BYTES(add, U8))
+LOOP(IN_LANES(U8), U8, BYTES(sub, S8))
+LOOP(IN_LANES(U8), U8, BYTES(sub, U8))
+LOOP(IN_LANES(U8), U8, BYTES(min, S8))
+LOOP(IN_LANES(U8), U8, BYTES(min, U8))
+LOOP(IN_LANES(U8), U8, BYTES(max, S8))
+LOOP(IN_LANES(U8), U8, BYTES(max, U8))
+LOOP(IN_LANES(U8), U8, BYTES(gt, S8))
+LOOP(IN_LANES(U8), U8, BYTES(gt, U8))
+LOOP(IN_LANES(U8), U8, BYTES(lt, S8))
+LOOP(IN_LANES(U8), U8, BYTES(lt, U8))
+LOOP(IN_LANES(U8), U8, BYTES(and, U8))
+LOOP(IN_LANES(U8), U8, BYTES(or, U8))
+LOOP(IN_LANES(U8), U8, BYTES(xor, U8))
+LOOP(IN_LANES(U16), U16, WORDS(add, S16))
+LOOP(IN_LANES(U16), U16, WORDS(sub, S16))
+LOOP(IN_LANES(U8), U8, BYTES(xor, U8), BYTES(where, U8), BYTES(xor, U8))
 #endif
-// clang-format on

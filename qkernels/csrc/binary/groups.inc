@@ -62,7 +62,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
   const char *source = streams[groups->source].data;
   char *result = streams[0].data;
   const bool past_cache = qk_streams_row(&streams[0], result);
-  const int32_t relay = streams[0].relay;
+  const int32_t relay = streams[groups->source].relay;
   row_quantizers all;
   for (ptrdiff_t first = 0; first < rows; first += ROWS_AT_ONCE) {
     const int count = (int)QK_MIN(ROWS_AT_ONCE, rows - first);
@@ -90,8 +90,8 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
   }
 }
 
-static void run_groups(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
-  const qk_groups *groups = &((const qk_program *)program)->groups;
+static void run_groups(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  const qk_groups *groups = &context.program->groups;
   const qk_type to = groups->to == QK_S4 ? QK_S8 : groups->to == QK_U4 ? QK_U8 : groups->to;
 #define TRY(a, b) \
   if (groups->from == QK_##a && to == QK_##b) return convert_groups(QK_##a, QK_##b, groups, streams, rows, cols);

@@ -77,5 +77,5 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
     run_heavy(op->extra, streams, at, spilled, vectors); \
     EACH(i) value[i] = spilled[i]) \
   H(OP_PAD, PLAIN, pad, v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
-  H(OP_PREFETCH, PLAIN, prefetch, qk_prefetch_stream(at, block * op->step, streams[0].relay)) \
+  H(OP_PREFETCH, PLAIN, prefetch, qk_prefetch_stream(at, block * op->step, ((const qk_stream *)op->extra)->relay)) \
   H(OP_LEAVE, PLAIN, leave, goto left)

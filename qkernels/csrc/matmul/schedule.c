@@ -3,12 +3,8 @@
 #include <stdlib.h>
 
 enum {
-  BYTES_PER_NANOSECOND = 60,  // at which weights are read
-  BLOCK_ROWS = 216,           // enough to make unpacking the weights a small share of the work
-  LOWERED_BYTES = 4 << 20,    // per thread, as far as K allows
-  STRIP_COLUMNS = 1024,       // at least, for the chain's sake
-  STRIP_TOTALS = 16 << 10,    // few rows get wider strips
-  NARROWEST_STRIP = 128,      // the widest tile
+  STRIP_HEIGHT = 16,      // blocks of fewer rows get wider strips
+  NARROWEST_STRIP = 128,  // the widest tile
 };
 
 static bool varies_along_k(const qk_weights *w) {
@@ -78,10 +74,10 @@ static bool cut_along_k(qk_schedule *s) {
   return true;
 }
 
-static void cut_into_tasks(qk_schedule *s) {
+static void cut_into_tasks(qk_schedule *s, const qk_tuning *tuning) {
   const ptrdiff_t n = s->matmul->weights.n, tile_rows = s->engine->best_rows;
-  const ptrdiff_t fitting = LOWERED_BYTES / (QK_MAX(1, s->chunk_count) * (ptrdiff_t)sizeof(qk_record));
-  s->blocks = qk_ceil_div(s->rows, QK_MAX(4 * tile_rows, QK_MIN(BLOCK_ROWS, fitting)));
+  const ptrdiff_t fitting = tuning->lowered_bytes / (QK_MAX(1, s->chunk_count) * (ptrdiff_t)sizeof(qk_record));
+  s->blocks = qk_ceil_div(s->rows, QK_MAX(4 * tile_rows, QK_MIN(tuning->block_rows, fitting)));
   // Threads that have blocks of their own do not lower the same rows twice.
   const bool few_columns = n < NARROWEST_STRIP * s->threads;
   if (s->blocks > 1 || (few_columns && s->batches < s->threads)) s->blocks = qk_round_up(s->blocks, s->threads);
@@ -89,8 +85,8 @@ static void cut_into_tasks(qk_schedule *s) {
   if (s->blocks > 1) s->block_rows = qk_round_up(s->block_rows, tile_rows);
   s->blocks = qk_ceil_div(s->rows, s->block_rows);
 
-  s->strips = qk_ceil_div(n, QK_MAX(STRIP_COLUMNS, STRIP_TOTALS / s->block_rows));
-  const ptrdiff_t wanted = s->threads * (ptrdiff_t)QK_MIN(8, 1 + s->nanoseconds / s->threads / 10000);
+  s->strips = qk_ceil_div(n, tuning->strip_columns * QK_MAX(1, STRIP_HEIGHT / s->block_rows));
+  const ptrdiff_t wanted = qk_tasks_for(tuning, s->threads, s->nanoseconds);
   if (s->threads > 1) s->strips = QK_MAX(s->strips, qk_ceil_div(wanted, s->batches * s->blocks));
   s->strip_columns = qk_round_up(qk_ceil_div(n, s->strips), n < NARROWEST_STRIP ? QK_PANEL : NARROWEST_STRIP);
   s->strips = qk_ceil_div(n, s->strip_columns);
@@ -104,10 +100,10 @@ bool qk_make_schedule(qk_schedule *s, const qk_runtime *runtime, const qk_matmul
     *(qk_is_batch_axis(m, back) ? &s->batches : &s->rows) *= m->shape[m->ndim - 1 - back];
   const double weights = (double)s->batches * (double)(m->weights.k + 16) * (double)m->weights.n;
   s->nanoseconds = weights * QK_MAX((double)s->rows / s->engine->products_per_nanosecond,
-                                    m->weights.bits / 8.0 / BYTES_PER_NANOSECOND);
+                                    m->weights.bits / 8.0 / runtime->tuning->weight_bytes_per_nanosecond);
   s->threads = qk_threads_for(runtime, s->nanoseconds);
   if (!cut_along_k(s)) return false;
   s->has_short_segments = s->chunk_count && s->engine->k_per_lane == 4 && s->chunks->length <= 64 * s->chunks->count;
-  if (qk_job_size(m->chain)) cut_into_tasks(s);
+  if (qk_job_size(m->chain)) cut_into_tasks(s, runtime->tuning);
   return true;
 }

@@ -61,13 +61,11 @@ QK_INLINE vi32 compute(variant is, const constants *c, vi32 lhs, vi32 rhs, const
   return restore_order(pack_result(rounded, &c->sides[QK_QMUL_RESULT], is.plain), is.scaling == STREAMED);
 }
 
-QK_INLINE char *row_of(const qk_stream *stream, ptrdiff_t row) { return stream->data + row * stream->row_stride; }
-
 QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams, ptrdiff_t row, ptrdiff_t cols,
                        const char *const factors[2]) {
-  char *result = row_of(&streams[QK_QMUL_RESULT], row);
+  char *result = qk_row_of(&streams[QK_QMUL_RESULT], row);
   const qk_stream *input = streams + QK_QMUL_LHS;
-  const char *lhs = row_of(&input[0], row), *rhs = row_of(&input[1], row);
+  const char *lhs = qk_row_of(&input[0], row), *rhs = qk_row_of(&input[1], row);
   vi32 splats[2];
   if (input[0].splat) splats[0] = v_splat(lhs, 1), lhs = (char *)&splats[0];
   if (input[1].splat) splats[1] = v_splat(rhs, 1), rhs = (char *)&splats[1];
@@ -93,7 +91,7 @@ QK_INLINE void run_row(variant is, const constants *c, const qk_stream *streams,
     const vi32 later = COMPUTE_AT(0); \
     store(result + col - VBYTES, earlier), store(result + col, later); \
   }
-  if (qk_streams_row(&streams[QK_QMUL_RESULT], result)) RUN_PAIRS(v_stream, streams->relay)
+  if (qk_streams_row(&streams[QK_QMUL_RESULT], result)) RUN_PAIRS(v_stream, input->relay)
   RUN_PAIRS(v_store, 0)
   if (col + VBYTES <= cols) v_store(result + col, COMPUTE_AT(0)), ADVANCE;
   if (overlaps) return v_store(result + cols - VBYTES, overlapping);
@@ -128,7 +126,7 @@ QK_INLINE void run_rows(variant is, const qk_qmul_program *program, const qk_str
     const char *factors[2];
     QK_UNROLL for (int i = 0; i < 2; i++) {
       factors[i] = is.scaling == SPREAD ? (const char *)prepared + 4 * MOST_SPREAD * i
-                                        : row_of(&streams[QK_QMUL_MULTIPLIER + (is.adds && i)], row);
+                                        : qk_row_of(&streams[QK_QMUL_MULTIPLIER + (is.adds && i)], row);
       if (is.scaling < STREAMED) c.multiplier[i] = (vf32)v_splat(factors[i], 4);
     }
     run_row(is, &c, streams, row, cols, factors);
@@ -162,11 +160,11 @@ QK_INLINE void run(bool adds, const qk_qmul_program *program, qk_stream *streams
 #undef RUN
 }
 
-static void multiply(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
-  run(false, program, streams, rows, cols);
+static void multiply(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  run(false, context.qmul, streams, rows, cols);
 }
-static void add(const void *program, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
-  run(true, program, streams, rows, cols);
+static void add(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
+  run(true, context.qmul, streams, rows, cols);
 }
 
 const qk_qmul_kernels KERNELS = {multiply, add};

@@ -3,70 +3,90 @@
 #include "qkernels/engine.h"
 #include "qkernels/layout.h"
 #include "qkernels/qmul.h"
+#include "qkernels/reduce.h"
 
 #define DECLARE(isa) \
   extern const qk_binary_kernels qk_##isa##_binary; \
+  extern const qk_fused_loops qk_##isa##_loops; \
   extern const qk_layout_kernels qk_##isa##_layout; \
-  extern const qk_qmul_kernels qk_##isa##_qmul; \
   extern const qk_lookup_kernels qk_##isa##_lookup; \
-  extern const qk_engine qk_##isa##_floats, qk_##isa##_words, qk_##isa##_bytes;
+  extern const qk_qmul_kernels qk_##isa##_qmul; \
+  extern const qk_reduce_kernels qk_##isa##_reduce; \
+  extern const qk_engine qk_##isa##_floats, qk_##isa##_words, qk_##isa##_bytes, qk_##isa##_pairs;
 DECLARE(scalar)
 DECLARE(avx2)
+DECLARE(avx2_vnni)
 DECLARE(avx512)
+DECLARE(avx512_vnni)
+DECLARE(avx512_vbmi)
+DECLARE(avx512_bf16)
 DECLARE(neon)
-extern const qk_lookup_kernels qk_avx512_vbmi_lookup;
-extern const qk_qmul_kernels qk_avx512_vnni_qmul;
-extern const qk_fused_loops qk_avx512_bf16_loops;
-extern const qk_engine qk_avx2_vnni_words, qk_avx2_vnni_bytes, qk_avx512_vnni_words, qk_avx512_vnni_bytes,
-    qk_avx512_bf16_pairs, qk_neon_dotprod_bytes, qk_neon_i8mm_bytes;
+DECLARE(neon_dotprod)
+DECLARE(neon_i8mm)
 
-// A higher tier replaces only the kernels that it improves.
-#define KERNELS(isa, lookup, integers) \
-  &qk_##isa##_binary, &qk_##isa##_layout, &qk_##integers##_qmul, &qk_##lookup##_lookup, &qk_##isa##_floats
-#define BASE(isa) KERNELS(isa, isa, isa)
-#define INTEGERS(isa) &qk_##isa##_words, &qk_##isa##_bytes
+// A back end takes these from its vocabulary. It names the others, which a later instruction set may improve.
+#define FROM_VOCABULARY(isa) \
+  .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .reduce = &qk_##isa##_reduce, .floats = &qk_##isa##_floats
+#define ALL_FROM(isa) FROM_VOCABULARY(isa), .lookup = &qk_##isa##_lookup, .qmul = &qk_##isa##_qmul
+#define INTEGER_ENGINES(isa) .words = &qk_##isa##_words, .bytes = &qk_##isa##_bytes
 
-#define AVX2 (QK_HAS(avx2) | QK_HAS(fma) | QK_HAS(f16c))
-#define AVX512 (AVX2 | QK_HAS(avx512f) | QK_HAS(avx512bw) | QK_HAS(avx512dq) | QK_HAS(avx512vl))
-#define AVX512_VNNI (AVX512 | QK_HAS(avx512_vnni))
-#define DOTPROD (QK_HAS(neon) | QK_HAS(dotprod))
+enum {
+  AVX2 = QK_HAS(avx2) | QK_HAS(fma) | QK_HAS(f16c),
+  AVX512 = AVX2 | QK_HAS(avx512f) | QK_HAS(avx512bw) | QK_HAS(avx512dq) | QK_HAS(avx512vl),
+  AVX512_VNNI = AVX512 | QK_HAS(avx512_vnni),
+  AVX512_BF16 = AVX512_VNNI | QK_HAS(avx512_bf16),
+  DOTPROD = QK_HAS(neon) | QK_HAS(dotprod),
+};
 
-// Most CPUs of these tiers can also permute bytes across a vector.
-#ifdef QK_BUILT_avx512_vbmi
-#define AVX512_TIER(name, features, integers, ...) \
-  {name, features | QK_HAS(avx512vbmi), KERNELS(avx512, avx512_vbmi, integers), INTEGERS(integers), __VA_ARGS__}, \
-      {name, features, KERNELS(avx512, avx512, integers), INTEGERS(integers), __VA_ARGS__}
-#else
-#define AVX512_TIER(name, features, integers, ...) \
-  {name, features, KERNELS(avx512, avx512, integers), INTEGERS(integers), __VA_ARGS__}
-#endif
+// Most CPUs with VNNI can also permute bytes across a vector, so these two back ends have a row for each case.
+#define WITH_VNNI FROM_VOCABULARY(avx512), INTEGER_ENGINES(avx512_vnni), .qmul = &qk_avx512_vnni_qmul
+#define VNNI_ROW .name = "avx512_vnni", WITH_VNNI, .loops = {&qk_avx512_loops}
+#define BF16_ROW \
+  .name = "avx512_bf16", WITH_VNNI, .bf16 = &qk_avx512_bf16_pairs, .loops = {&qk_avx512_bf16_loops, &qk_avx512_loops}
 
 const qk_backend qk_backends[] = {
 #ifdef QK_BUILT_avx512_bf16
-    AVX512_TIER("avx512_bf16", AVX512_VNNI | QK_HAS(avx512_bf16), avx512_vnni, &qk_avx512_bf16_pairs,
-                &qk_avx512_bf16_loops),
+    {BF16_ROW, .features = AVX512_BF16 | QK_HAS(avx512vbmi), .lookup = &qk_avx512_vbmi_lookup},
+    {BF16_ROW, .features = AVX512_BF16, .lookup = &qk_avx512_lookup},
+#endif
+#if defined(QK_BUILT_avx512_vnni) && defined(QK_BUILT_avx512_vbmi)
+    {VNNI_ROW, .features = AVX512_VNNI | QK_HAS(avx512vbmi), .lookup = &qk_avx512_vbmi_lookup},
 #endif
 #ifdef QK_BUILT_avx512_vnni
-    AVX512_TIER("avx512_vnni", AVX512_VNNI, avx512_vnni),
+    {VNNI_ROW, .features = AVX512_VNNI, .lookup = &qk_avx512_lookup},
 #endif
 #ifdef QK_BUILT_avx512
-    {"avx512", AVX512, BASE(avx512), INTEGERS(avx512)},
+    {.name = "avx512", .features = AVX512, ALL_FROM(avx512), INTEGER_ENGINES(avx512), .loops = {&qk_avx512_loops}},
 #endif
 #ifdef QK_BUILT_avx2_vnni
-    {"avx2_vnni", AVX2 | QK_HAS(avx_vnni), BASE(avx2), INTEGERS(avx2_vnni)},
+    {.name = "avx2_vnni",
+     .features = AVX2 | QK_HAS(avx_vnni),
+     ALL_FROM(avx2),
+     INTEGER_ENGINES(avx2_vnni),
+     .loops = {&qk_avx2_loops}},
 #endif
 #ifdef QK_BUILT_avx2
-    {"avx2", AVX2, BASE(avx2), INTEGERS(avx2)},
+    {.name = "avx2", .features = AVX2, ALL_FROM(avx2), INTEGER_ENGINES(avx2), .loops = {&qk_avx2_loops}},
 #endif
 #ifdef QK_BUILT_neon_i8mm
-    {"neon_i8mm", DOTPROD | QK_HAS(i8mm), BASE(neon), &qk_neon_words, &qk_neon_i8mm_bytes},
+    {.name = "neon_i8mm",
+     .features = DOTPROD | QK_HAS(i8mm),
+     ALL_FROM(neon),
+     .words = &qk_neon_words,
+     .bytes = &qk_neon_i8mm_bytes,
+     .loops = {&qk_neon_loops}},
 #endif
 #ifdef QK_BUILT_neon_dotprod
-    {"neon_dotprod", DOTPROD, BASE(neon), &qk_neon_words, &qk_neon_dotprod_bytes},
+    {.name = "neon_dotprod",
+     .features = DOTPROD,
+     ALL_FROM(neon),
+     .words = &qk_neon_words,
+     .bytes = &qk_neon_dotprod_bytes,
+     .loops = {&qk_neon_loops}},
 #endif
 #ifdef QK_BUILT_neon
-    {"neon", QK_HAS(neon), BASE(neon), &qk_neon_words},
+    {.name = "neon", .features = QK_HAS(neon), ALL_FROM(neon), .words = &qk_neon_words, .loops = {&qk_neon_loops}},
 #endif
-    {"scalar", 0, BASE(scalar), &qk_scalar_words},
+    {.name = "scalar", .features = 0, ALL_FROM(scalar), .words = &qk_scalar_words},
     {0},
 };

@@ -1,11 +1,12 @@
 // Reads what the CPU offers and, separately so that it can be tested, decides what is safe to use.
+#include <stdio.h>
+
 #include "qkernels/runtime.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #endif
 #if defined(__APPLE__)
-#include <stdio.h>
 #include <sys/sysctl.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
@@ -22,11 +23,14 @@ enum { ASIMD = 1, ASIMDRDM = 12, ASIMDDP = 20, I8MM = 13 };  // bits of Linux's 
 static bool bit(uint64_t word, int index) { return word >> index & 1; }
 
 #if defined(__APPLE__)
-static uint64_t is_set(const char *name) {
-  int value = 0;
+// 0 if the system has no such value. A narrower value fills the low bytes.
+static uint64_t system_value(const char *name) {
+  uint64_t value = 0;
   size_t size = sizeof value;
-  return sysctlbyname(name, &value, &size, NULL, 0) == 0 && value;
+  return sysctlbyname(name, &value, &size, NULL, 0) == 0 ? value : 0;
 }
+
+static uint64_t is_set(const char *name) { return system_value(name) != 0; }
 #endif
 
 #if defined(__x86_64__) && defined(__APPLE__)
@@ -39,8 +43,62 @@ static uint32_t darwin_release(void) {
 }
 #endif
 
+// Where a level has a cache for instructions too, that comes after the one for data.
+__attribute__((unused)) static void note_cache(qk_cpu_report *report, unsigned level, ptrdiff_t bytes) {
+  if (level == 1 && !report->l1_bytes) report->l1_bytes = bytes;
+  if (level == 2 && !report->l2_bytes) report->l2_bytes = bytes;
+  if (level == 3 && !report->l3_bytes) report->l3_bytes = bytes;
+}
+
+enum { MOST_CACHES = 8 };
+
+#if defined(__x86_64__)
+// Intel and AMD list their caches in the same form, but in different leaves.
+static void read_caches(qk_cpu_report *report) {
+  const unsigned leaves[] = {4, 0x8000001d};
+  for (int leaf = 0; leaf < 2; leaf++) {
+    for (unsigned index = 0; index < MOST_CACHES; index++) {
+      unsigned eax = 0, ebx, ecx, edx;
+      __get_cpuid_count(leaves[leaf], index, &eax, &ebx, &ecx, &edx);
+      const bool list_has_ended = (eax & 0x1f) == 0;
+      if (list_has_ended) break;
+      const ptrdiff_t ways = (ebx >> 22) + 1;
+      const ptrdiff_t partitions = (ebx >> 12 & 0x3ff) + 1;
+      const ptrdiff_t line_bytes = (ebx & 0xfff) + 1;
+      const ptrdiff_t sets = (ptrdiff_t)ecx + 1;
+      note_cache(report, eax >> 5 & 7, ways * partitions * line_bytes * sets);
+    }
+  }
+}
+#elif defined(__APPLE__)
+static void read_caches(qk_cpu_report *report) {
+  report->l1_bytes = (ptrdiff_t)system_value("hw.l1dcachesize");
+  report->l2_bytes = (ptrdiff_t)system_value("hw.l2cachesize");
+}
+#else
+// Linux's. Where the file is missing, this gives 0.
+static unsigned cache_number(int index, const char *name) {
+  char path[80];
+  snprintf(path, sizeof path, "/sys/devices/system/cpu/cpu0/cache/index%d/%s", index, name);
+  FILE *file = fopen(path, "r");
+  if (!file) return 0;
+  unsigned number;
+  if (fscanf(file, "%u", &number) != 1) number = 0;
+  fclose(file);
+  return number;
+}
+
+static void read_caches(qk_cpu_report *report) {
+  for (int index = 0; index < MOST_CACHES; index++) {
+    const ptrdiff_t kilobytes = cache_number(index, "size");
+    note_cache(report, cache_number(index, "level"), kilobytes << 10);
+  }
+}
+#endif
+
 qk_cpu_report qk_read_cpu(void) {
   qk_cpu_report report = {0};
+  read_caches(&report);
 #if defined(__x86_64__)
   unsigned last_subleaf = 0, unused;
   __get_cpuid(1, &report.leaf1_eax, &unused, &report.leaf1_ecx, &unused);
@@ -61,11 +119,6 @@ qk_cpu_report qk_read_cpu(void) {
   report.hwcap = 1 << ASIMD;
 #endif
   return report;
-}
-
-// Measured on Zen 4, of family 25. Zen 5 needs distant prefetches, and relays have not been timed there.
-bool qk_cpu_relays_well(const qk_cpu_report *cpu) {
-  return (cpu->leaf1_eax >> 8 & 0xf) + (cpu->leaf1_eax >> 20 & 0xff) == 25;
 }
 
 // macOS starts to save a thread's AVX-512 registers at their first use, and until then XCR0 hides them.

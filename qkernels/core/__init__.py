@@ -1,0 +1,1 @@
+"""The rules that every function shares: arrays, dtypes, parameters, one call, and the runtime."""

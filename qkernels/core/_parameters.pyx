@@ -1,0 +1,181 @@
+"""Scales, zero points and their like: which values they may have, and which axis they run along."""
+
+cimport numpy as cnp
+from libc.stddef cimport ptrdiff_t
+from libc.stdint cimport INT32_MAX
+
+from qkernels.core._arrays cimport as_array, as_tuple, element_type, integer_range, scan, type_name
+from qkernels.core._c cimport (QK_NO_SLOT, QK_NO_TYPE, qk_array, qk_ceil_div, qk_chain_is_constant, qk_is_float, qk_job,
+                               qk_range, qk_type_range)
+from qkernels.core._call cimport is_single
+from qkernels.core._runtime cimport core
+
+import numpy as np
+
+from qkernels.core._interop import distinct_values
+
+cnp.import_array()
+
+cdef int64_t INFINITY_BITS = 0x7f800000
+
+
+cdef ptrdiff_t length_of(const qk_array *array, int back) noexcept:
+    return array.shape[array.ndim - 1 - back] if back < array.ndim else 1
+
+
+cdef int axis_of_vector(Call call, ptrdiff_t length, str name) except -1:
+    cdef const ptrdiff_t *shape = call.frame.main_shape
+    cdef int axis, found = call.axis
+    for axis in range(call.main_ndim if call.axis < 0 else 0):
+        if shape[axis] == length and found >= 0:
+            raise ValueError(f"{name} has {length} values, which fit several axes of shape "
+                             f"{as_tuple(shape, call.main_ndim)}; say which with axis")
+        if shape[axis] == length:
+            found = axis
+    if found < 0 or shape[found] != length:
+        wanted = "one of the axes" if found < 0 else f"axis {found}"
+        raise ValueError(f"{name} has {length} values; it must have one, or one per index of {wanted} of shape "
+                         f"{as_tuple(shape, call.main_ndim)}")
+    return found
+
+
+cdef int add_parameter(Call call, cnp.ndarray array, str name) except -1:
+    cdef int slot = call.add_array(array, name), back
+    cdef qk_job *job = &call.chain.job
+    cdef qk_array *described = &job.operands[slot]
+    cdef ptrdiff_t *dims
+    call.is_parameter[slot] = True
+    call.frame.names[slot] = <void *>name
+    if job.group_size and described.ndim == job.ndim:
+        described.grouped = described.shape[call.axis] == qk_ceil_div(job.shape[call.axis], job.group_size)
+        call.has_groups |= described.grouped
+        if described.grouped or job.ndim == 1 and described.shape[0] != job.shape[0]:
+            return slot
+    if described.ndim == 1:
+        described.ndim = call.main_ndim - axis_of_vector(call, described.shape[0], name)
+        dims = call.reserve(2 * described.ndim)
+        for back in range(2 * described.ndim):
+            dims[back] = 1
+        dims[0], dims[described.ndim] = described.shape[0], described.strides[0]
+        described.shape, described.strides = dims, dims + described.ndim
+    return slot
+
+
+cdef int check_belongs_to(Call call, int first_slot, int owner) except -1:
+    """The parameters from `first_slot` on describe an operand, so each of its elements must get just one value."""
+    cdef qk_job *job = &call.chain.job
+    cdef const qk_array *operand = &job.operands[owner]
+    cdef const qk_array *parameter
+    cdef int slot, back
+    for slot in range(first_slot, job.count):
+        parameter = &job.operands[slot]
+        for back in range(parameter.ndim):
+            if length_of(parameter, back) > 1 and length_of(operand, back) == 1:
+                name, shape = <str>call.frame.names[slot], as_tuple(parameter.shape, parameter.ndim)
+                raise ValueError(f"{name} has shape {shape}, so it varies along axis {-1 - back}; it must not, "
+                                 "because the operand that it describes is broadcast along that axis")
+    return 0
+
+
+cdef int check_not_enlarging(Call call) except -1:
+    cdef const qk_job *job = &call.chain.job
+    cdef const qk_array *parameter
+    cdef int slot, back
+    for slot in range(1, job.count):
+        parameter = &job.operands[slot]
+        for back in range(parameter.ndim if call.is_parameter[slot] else 0):
+            if parameter.grouped and back == job.group_back:
+                continue
+            if back >= job.ndim or length_of(parameter, back) not in (1, job.shape[job.ndim - 1 - back]):
+                name, shape = <str>call.frame.names[slot], as_tuple(parameter.shape, parameter.ndim)
+                raise ValueError(f"{name} has shape {shape}; it must broadcast to the result's, "
+                                 f"{as_tuple(job.shape, job.ndim)}")
+    return 0
+
+
+cdef int check_grouping(Call call) except -1:
+    """With group_size, arrays of parameters of which none has a value per group are a mistake."""
+    cdef qk_job *job = &call.chain.job
+    cdef int slot
+    for slot in range(1, job.count if job.group_size and not call.has_groups else 0):
+        if call.is_parameter[slot]:
+            wanted = list(as_tuple(job.shape, job.ndim))
+            wanted[call.axis] = qk_ceil_div(job.shape[call.axis], job.group_size)
+            raise ValueError(f"{<str>call.frame.names[slot]} has shape "
+                             f"{as_tuple(job.operands[slot].shape, job.operands[slot].ndim)}; with this group_size it "
+                             f"must be a scalar or have shape {tuple(wanted)}")
+    return 0
+
+
+cdef int scale(Call call, x, str name, bint divides) except -1:
+    """Returns the slot. `call.last_range` then has the bits of the smallest and largest magnitude."""
+    cdef int slot
+    cdef cnp.ndarray array
+    if type(x) is float:
+        slot = core.chain_real(call.chain, <double>x)
+    else:
+        array = as_array(float(x) if type(x) is int else x, name)
+        if is_single(array):
+            slot = call.as_constant(array, name, True)
+        elif qk_is_float(element_type(array.descr, name)):
+            slot = add_parameter(call, array, name)
+        else:
+            floats = np.broadcast_to(distinct_values(array).astype(np.float32), (<object>array).shape)
+            slot = add_parameter(call, floats, name)
+    if qk_chain_is_constant(call.chain, slot):
+        call.last_range.low = call.last_range.high = call.chain.constants[slot].integer & INT32_MAX
+    else:
+        call.prefer_lanes(slot, True)
+        call.last_range = scan(&call.runtime, &call.chain.job.operands[slot])
+    if call.last_range.high >= INFINITY_BITS:
+        shown = np.uint32(call.last_range.high).view(np.float32)
+        raise ValueError(f"{name} holds a value that is {shown} in float32; scales must be finite")
+    if divides and call.last_range.low == 0:
+        raise ValueError(f"{name} holds a value that is 0 in float32; a scale that divides must not be 0")
+    return slot
+
+
+cdef object out_of_range(str name, value, int64_t low, int64_t high, str why):
+    allowed = f"from {low} to {high}" if low < high else low
+    return ValueError(f"{name} holds {value}; it must be {allowed}{why}")
+
+
+cdef int bounded_integers(Call call, x, str name, int64_t low, int64_t high, bint is_parameter, str why="") except -1:
+    """Returns the slot. Unless `is_parameter`, an array broadcasts like any operand."""
+    cdef int slot
+    cdef cnp.ndarray array
+    cdef qk_range values
+    if type(x) is not int:
+        array = as_array(x, name)
+        if qk_is_float(element_type(array.descr, name)):
+            if array.size:
+                raise TypeError(f"{name} has dtype {array.dtype}; it must be an integer or an array of integers")
+            array = array.astype(np.int32)
+        if not is_parameter:
+            call.broadcast(<ptrdiff_t *>array.shape, array.ndim, name)
+        if not is_single(array):
+            slot = add_parameter(call, array, name) if is_parameter else call.add_array(array, name)
+            values = integer_range(&call.runtime, array, &call.chain.job.operands[slot])
+            if values.low < low or values.high > high:
+                raise out_of_range(name, values.low if values.low < low else values.high, low, high, why)
+            if values.low <= values.high:
+                call.chain.ranges[slot] = values
+            return slot
+        x = int(array.item())
+    if not low <= x <= high:
+        raise out_of_range(name, x, low, high, why)
+    return core.chain_integer(call.chain, x)
+
+
+cdef list REASONS = [None] * QK_NO_TYPE
+
+
+cdef int zero_point(Call call, x, str name, qk_type tensor) except -1:
+    """Returns the slot, or QK_NO_SLOT if all are 0."""
+    if type(x) is int and not x:
+        return QK_NO_SLOT
+    if REASONS[tensor] is None:
+        REASONS[tensor] = f" for a tensor of {type_name(tensor)}"
+    cdef qk_range allowed = qk_type_range(tensor)
+    cdef int slot = bounded_integers(call, x, name, allowed.low, allowed.high, True, REASONS[tensor])
+    return slot if call.chain.ranges[slot].low or call.chain.ranges[slot].high else QK_NO_SLOT

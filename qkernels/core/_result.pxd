@@ -1,0 +1,15 @@
+from qkernels.core._c cimport QK_BF16, QK_F16, QK_F32, QK_F64
+from qkernels.core._call cimport Call
+from qkernels.core._chain cimport Scaling
+
+
+cdef enum:
+    FLOAT_TYPES = 1 << QK_F32 | 1 << QK_F16 | 1 << QK_BF16 | 1 << QK_F64
+
+# Which rule gives a result its dtype where the caller does not.
+cdef enum Default:
+    PROMOTED, QUANTIZED, DEQUANTIZED, UNCHANGED
+
+cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
+                           str zero_point_name, bint c_order=*) except *
+cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=*) except -1

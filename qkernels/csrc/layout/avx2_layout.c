@@ -1,4 +1,0 @@
-#include "qkernels/simd/avx2.h"
-
-#define KERNELS qk_avx2_layout
-#include "kernel.inc"

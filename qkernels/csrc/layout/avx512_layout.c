@@ -1,4 +1,0 @@
-#include "qkernels/simd/avx512.h"
-
-#define KERNELS qk_avx512_layout
-#include "kernel.inc"

@@ -1,4 +1,0 @@
-#include "qkernels/simd/neon.h"
-
-#define KERNELS qk_neon_layout
-#include "kernel.inc"

@@ -1,4 +1,0 @@
-#include "qkernels/simd/scalar.h"
-
-#define KERNELS qk_scalar_layout
-#include "kernel.inc"

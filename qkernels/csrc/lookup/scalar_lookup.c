@@ -1,5 +1,0 @@
-#include "qkernels/simd/scalar.h"
-
-#define KERNELS qk_scalar_lookup
-#define COST 5
-#include "kernel.inc"

@@ -1,0 +1,119 @@
+"""Seeded random matmuls against the reference: exact where that is promised, and else within the bounds."""
+
+import numpy as np
+import reference as ref
+from random_weights import random_problem, random_sizes, random_weights
+from support import FLOATS, INTEGERS, assert_same, broadcast_part, cases, pick, scattered, values
+
+import qkernels as qk
+
+COMPUTE = ["f32", "int16", "bf16", "int8"]
+
+
+def product_of(x, w):
+    """As np.matmul, but sparing emulated CPUs the BLAS."""
+    return np.einsum("k,...kn->...n" if x.ndim == 1 else "...mk,...kn->...mn", x, w)
+
+
+def test_float_products_meet_their_bounds(matmul_backend):
+    for index, rng in cases(400, "float"):
+        shape, parts, packed = random_problem(rng)
+        x = rng.standard_normal(shape) * np.where(rng.random(shape) < pick(rng, [0, 0.01]), 3000, 1)
+        x = x.astype(pick(rng, [np.float32, np.float32, *FLOATS]))
+        compute, x_group_size = pick(rng, COMPUTE), pick(rng, [32, 32, 8, 20, 48, 128, 10**6])
+        got = qk.matmul(scattered(rng, x), packed, compute=compute, x_group_size=x_group_size, out_dtype=np.float32)
+        w, magnitudes = ref.weights(**parts)
+        error = np.abs(got - product_of(x.astype(np.float64), w))
+        assert (error <= product_of(ref.slack(x, compute, x_group_size), magnitudes)).all(), f"case {index}"
+
+
+def test_integer_products_are_exact(matmul_backend):
+    for index, rng in cases(300, "exact"):
+        shape, parts, packed = random_problem(rng, single_sum=True)
+        dtype, per_row = pick(rng, [np.int8, np.uint8]), (*shape[:-1], 1)
+        x, zero_point = values(rng, shape, dtype), values(rng, pick(rng, [(), per_row]), dtype) * pick(rng, [0, 1])
+        x_scale = pick(rng, [None, np.float32(0.03), rng.random(per_row, np.float32)])
+        centred = ref.weights(**parts | {"scale": None})[0].astype(np.int64)
+        exact = product_of(ref.lanes(x) - ref.lanes(zero_point), centred)
+        bias = pick(rng, [None, values(rng, broadcast_part(rng, exact.shape), np.int32)])
+        exact = exact + ref.lanes(0 if bias is None else bias)
+        if x_scale is None and parts["scale"] is None:
+            want = ref.saturate(exact).astype(np.int32)
+        else:
+            scale = ref.lanes(1.0 if parts["scale"] is None else parts["scale"])
+            scale = scale[..., 0, :] if x.ndim == 1 and scale.ndim > 1 else scale
+            want = exact.astype(np.float32) * (scale if x_scale is None else x_scale * scale)
+        got = qk.matmul(scattered(rng, x), packed, bias=bias, x_scale=x_scale, x_zero_point=zero_point)
+        assert_same(got, want, f"case {index}")
+
+
+def test_integers_with_grouped_scales_meet_the_float_bound(matmul_backend):
+    for index, rng in cases(100, "grouped"):
+        shape, parts, packed = random_problem(rng)
+        dtype = pick(rng, [np.int8, np.uint8])
+        x = values(rng, shape, dtype)
+        zero_point = pick(rng, [0, x[..., :1]])
+        real = (ref.lanes(x) - ref.lanes(zero_point)) * 0.25
+        w, magnitudes = ref.weights(**parts)
+        error = np.abs(qk.matmul(x, packed, x_scale=0.25, x_zero_point=zero_point) - product_of(real, w))
+        assert (error <= product_of(ref.slack(real), magnitudes)).all(), f"case {index}"
+
+
+def test_a_row_does_not_depend_on_the_others(matmul_backend):
+    for index, rng in cases(150, "rows"):
+        m, k, n = random_sizes(rng)
+        packed, compute = qk.pack_weights(**random_weights(rng, k, n)), pick(rng, COMPUTE)
+        x = (rng.standard_normal((m, k)) * 10.0 ** rng.integers(-3, 4, (m, 1))).astype(np.float32)
+        spoiled = rng.random(m) < 0.1
+        x[spoiled, rng.integers(k)] = pick(rng, [np.nan, np.inf, -np.inf])
+        qk.set_num_threads(3)
+        together = qk.matmul(x, packed, compute=compute)
+        assert (np.isfinite(together) == ~spoiled[:, None]).all(), f"case {index}"
+        qk.set_num_threads(1)
+        start = rng.integers(m)
+        for rows in (start, slice(start, start + pick(rng, [2, 3, 5, 8, 12]))):
+            assert_same(qk.matmul(x[rows], packed, compute=compute), together[rows], f"case {index}")
+
+
+def test_fused_steps_equal_separate_ones(matmul_backend):
+    for index, rng in cases(120, "fused"):
+        shape, _, packed = random_problem(rng)
+        x = rng.standard_normal(shape).astype(np.float32)
+        product = qk.matmul(x, packed)
+        enlarged = (
+            *pick(rng, [(), (), (2,)]),
+            *(3 if length == 1 and rng.random() < 0.3 else length for length in product.shape),
+        )
+        bias = values(rng, broadcast_part(rng, product.shape), pick(rng, FLOATS))
+        operands = [
+            scattered(rng, values(rng, broadcast_part(rng, enlarged), pick(rng, [*FLOATS, *INTEGERS])))
+            for _ in range(2)
+        ]
+        steps = [("mul", operands[0]), "abs", ("add", operands[1])][: rng.integers(4)]
+        dtype = pick(rng, [*FLOATS, np.int8, np.uint8, np.int32])
+        scale, zero_point = (None, 0) if dtype in FLOATS else (rng.uniform(0.1, 2, product.shape[-1]), 3)
+        want = ref.store(ref.chain(product, [("add", bias), *steps]), dtype, scale, zero_point)
+        out = scattered(rng, np.zeros_like(want))
+        qk.matmul(x, packed, bias=bias, post_ops=steps, out_scale=scale, out_zero_point=zero_point, out=out)
+        assert_same(out, want, f"case {index}")
+        out = scattered(rng, np.zeros_like(product))
+        assert_same(qk.matmul(x, packed, out=out), product, f"case {index}")
+
+
+def test_weights_come_back_out(backend):
+    for index, rng in cases(150, "unpack"):
+        _, parts, packed = random_problem(rng)
+        k, n = packed.shape[-2:]
+
+        def spread(p, k=k, parts=parts):
+            return ref.ungroup(p, k, -2, parts["group_size"]) if np.ndim(p) > 1 and p.shape[-2] > 1 else p
+
+        want = ref.load(
+            parts["codes"], spread(1 if parts["scale"] is None else parts["scale"]), spread(parts["zero_point"])
+        )
+        want = want if parts["offset"] is None else want + spread(parts["offset"])
+        assert_same(packed.dequantize(), want, f"case {index}")
+        columns = rng.integers(-n, n, rng.integers(5))
+        assert_same(packed.take(columns), want[..., columns].swapaxes(-1, -2), f"case {index}")
+        assert_same(packed.unpack()["codes"], parts["codes"], f"case {index}")
+        assert qk.pack_weights(**packed.unpack()) == packed, f"case {index}"
