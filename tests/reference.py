@@ -69,6 +69,11 @@ ARITHMETIC = {
 }
 
 
+def takes_operand(name):
+    function = ARITHMETIC[name]
+    return (function.nin if isinstance(function, np.ufunc) else function.__code__.co_argcount) == 2
+
+
 def unrounded(x):
     """In float64, which holds every value of every type exactly."""
     return np.asarray(x).astype(np.float64)

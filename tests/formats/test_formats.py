@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import ml_dtypes
 import numpy as np
 import pytest
+from junk import junk
 from support import assert_same, cases, pick
-from test_errors import junk
 
 import qkernels as qk
 

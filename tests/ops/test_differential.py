@@ -24,8 +24,12 @@ import qkernels as qk
 
 INPUT_TYPES = [*TYPES, *TYPES, np.float64, np.int64, np.uint32, np.uint64]
 CODES = [np.int8, np.uint8, np.int8, np.uint8, np.int16, np.uint16, int4, uint4]
-ANY_VALUE = ["add", "sub", "mul", "div", "min", "max", "rsub", "rdiv", "prelu", *ref.COMPARISONS]
 INTEGER_VALUE = ["and", "or", "xor", *ref.SHIFTS]
+ANY_VALUE = [
+    *(name for name in ref.ARITHMETIC if ref.takes_operand(name) and name not in INTEGER_VALUE),
+    *ref.COMPARISONS,
+]
+WITHOUT_OPERAND = [name for name in ref.ARITHMETIC if not ref.takes_operand(name)]
 
 
 def operand(rng, shape, types):
@@ -72,7 +76,7 @@ def zero_points(rng, dtype):
 
 def random_step(rng, value, shape, types, zero_sign_is_open):
     integers = [dtype for dtype in types if not ref.is_float(dtype)] or INTEGERS
-    names = [*ANY_VALUE, "relu", "abs", "neg", "square", "round", "sqrt", "clip"]
+    names = [*ANY_VALUE, *WITHOUT_OPERAND, "round", "clip"]
     name = pick(rng, names if value.dtype == np.float32 else [*names, *INTEGER_VALUE, "rescale", "add", "max"])
     if name == "rdiv" and zero_sign_is_open:
         return "abs"
