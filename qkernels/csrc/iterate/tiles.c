@@ -94,7 +94,9 @@ static bool fit_transposed(qk_plan *plan, buffers staged) {
   for (int i = 0; i < plan->nest->count; i++) {
     const int loop = transposed_loop(plan, i);
     if (!loop || loop < plan->run_loop) continue;
-    const ptrdiff_t most_elements = QK_MIN(plan->tuning->l2_bytes / 4, 256 << 10) / staged.bytes;
+    // However many buffers there are, each must hold the head of a run, which may be nearly a line of bytes.
+    const ptrdiff_t buffer_bytes = QK_MIN(plan->tuning->l2_bytes / 4, 256 << 10);
+    const ptrdiff_t most_elements = QK_MAX(buffer_bytes / staged.bytes, QK_SHORTEST_RUN);
     if (loop == plan->run_loop) {
       transpose_periods(plan, element_size(plan, i), most_elements);
     } else {
