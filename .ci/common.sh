@@ -36,16 +36,17 @@ apt_install() {
 apt_install ccache
 export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$TOOLS/ccache
 export CC=gcc
-export CFLAGS=-g0  # debugging information adds a third to the time of a build
+export CFLAGS=-g0
 
-# build_into FOLDER [WRAPPER...]: builds the package there, with the environment's CC and CFLAGS.
-build_into() {
-  local folder=$1
-  shift
-  rm -rf "$folder"
-  mkdir -p "$folder"
-  "$@" python setup.py build --build-lib "$folder" --build-temp "$folder/objects" >"$folder/log" 2>&1 ||
-    { cat "$folder/log"; return 1; }
+# Scripts that one run starts inherit this, and so share their builds.
+export QKERNELS_RUN=${QKERNELS_RUN:-$(date +%s%N)}
+
+mark_from_this_run() {  # FOLDER
+  echo "$QKERNELS_RUN" >"$1/run"
+}
+
+is_from_this_run() {  # FOLDER
+  [[ -e $1/run && $(<"$1/run") == "$QKERNELS_RUN" ]]
 }
 
 # This comes last, because entering another venv later restores the PATH as it is here.

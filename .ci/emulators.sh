@@ -1,5 +1,6 @@
 # Sourced after common.sh. Provides $QEMU, a folder of emulators, and an emulated aarch64 Python.
 QEMU=$TOOLS/qemu/usr/bin
+ARM_LIBC=/usr/aarch64-linux-gnu
 
 # Debian 12's own QEMU aborts when a forked child starts a thread, so this takes the one in backports. It has an apt
 # state of its own, so that the host's is untouched.
@@ -30,9 +31,11 @@ set_up_arm() {
   local version=$1
   ARM=$TOOLS/arm-$version
   local root=$ARM/root site=$ARM/site
-  local libc=/usr/aarch64-linux-gnu
   local settings=_sysconfigdata__linux_aarch64-linux-gnu
 
+  if is_from_this_run "$ARM"; then
+    return
+  fi
   apt_install gcc-aarch64-linux-gnu libc6-dev-arm64-cross
   conda_environment "$root" --platform linux-aarch64 "python=$version"
   rm -rf "$site"
@@ -43,7 +46,7 @@ set_up_arm() {
 #!/bin/sh
 # -0 makes this script sys.executable, so that subprocesses are emulated too.
 export PYTHONPATH="$site\${PYTHONPATH:+:\$PYTHONPATH}" PYTHONNOUSERSITE=1
-exec "$QEMU/qemu-aarch64" -L "$libc" -0 "$ARM/python" -E PYTHONHOME="$root" "$root/bin/python$version" "\$@"
+exec "$QEMU/qemu-aarch64" -L "$ARM_LIBC" -0 "$ARM/python" -E PYTHONHOME="$root" "$root/bin/python$version" "\$@"
 END
 
   # The settings get a folder of their own, so that the host's Python finds no other module of the emulated one.
@@ -57,4 +60,5 @@ export CPPFLAGS="-I$site/numpy/_core/include -I$root/include/python$version"
 exec "\$@"
 END
   chmod +x "$ARM/python" "$ARM/cross"
+  mark_from_this_run "$ARM"
 }

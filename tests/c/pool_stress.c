@@ -37,7 +37,10 @@ int main(void) {
   pthread_t callers[CALLERS];
   int helped[CALLERS] = {0}, total = 0;
   for (int i = 0; i < CALLERS; i++) pthread_create(&callers[i], NULL, call_repeatedly, &helped[i]);
-  for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL), total += helped[i];
+  for (int i = 0; i < CALLERS; i++) {
+    pthread_join(callers[i], NULL);
+    total += helped[i];
+  }
   printf("the pool helped in %d of %d calls\n", total, CALLERS * ROUNDS);
   return !total;
 }
