@@ -11,7 +11,7 @@
 
 // Each loop takes `bytes`, a multiple of 4096, in one of these ways, and repeats that. It returns false, at once, for a
 // way that it does not have. A relay prefetches through the second-level cache.
-enum { CACHED, STREAMED, PREFETCHED, RELAYED, IN_TURNS, BY_LIBC };
+enum { CACHED, STREAMED, PREFETCHED, RELAYED, BY_LIBC };
 
 QK_INLINE void prefetch(const char *line, int way, int ahead) {
   if (way == RELAYED) __builtin_prefetch(line + 1536, 0, 2);
@@ -44,9 +44,8 @@ bool read_memory(char *memory, long bytes, int way, long repeats) {
 }
 
 // A block reads `reads` lines and writes `writes`; unless CACHED, around the caches.
-QK_INLINE void move_blocks(char *to, const char *from, long first, long end, int way, int reads, int writes) {
-  from += first * reads * QK_LINE, to += first * writes * QK_LINE;
-  QK_UNROLL_4 for (long block = first; block < end; block++, from += reads * QK_LINE, to += writes * QK_LINE) {
+QK_INLINE void move_blocks(char *to, const char *from, long blocks, int way, int reads, int writes) {
+  QK_UNROLL_4 for (long block = 0; block < blocks; block++) {
     vi32 seen = v_int(1);
     QK_UNROLL for (int at = 0, size = reads * QK_LINE; at < size; at += VBYTES) {
       if (at % QK_LINE == 0) prefetch(from + at, way, 6144);
@@ -54,22 +53,19 @@ QK_INLINE void move_blocks(char *to, const char *from, long first, long end, int
     }
     QK_UNROLL for (int at = 0, size = writes * QK_LINE; at < size; at += VBYTES) way ? v_stream(to + at, seen)
                                                                                      : v_store(to + at, seen);
+    from += reads * QK_LINE;
+    to += writes * QK_LINE;
   }
 }
 
 QK_INLINE void mix(char *from, long bytes, int way, int reads, int writes) {
-  const long blocks = bytes / QK_LINE / (reads + writes), turn = 64 / writes;
+  const long blocks = bytes / QK_LINE / (reads + writes);
   char *to = from + blocks * reads * QK_LINE + 5 * QK_LINE;
   if (way == BY_LIBC) return (void)(reads ? memcpy(to, from, bytes / 2) : memset(to, 1, bytes));
-  if (way == STREAMED) return move_blocks(to, from, 0, blocks, STREAMED, reads, writes);
-  if (way == PREFETCHED) return move_blocks(to, from, 0, blocks, PREFETCHED, reads, writes);
-  if (way == RELAYED) return move_blocks(to, from, 0, blocks, RELAYED, reads, writes);
-  const long turns = way == IN_TURNS ? blocks / turn / 3 : 0;  // the last third is streamed
-  for (long i = 0; i < turns; i++) {
-    move_blocks(to, from, 2 * i * turn, 2 * (i + 1) * turn, CACHED, reads, writes);
-    move_blocks(to, from, (2 * turns + i) * turn, (2 * turns + i + 1) * turn, STREAMED, reads, writes);
-  }
-  move_blocks(to, from, 3 * turns * turn, blocks, CACHED, reads, writes);
+  if (way == STREAMED) return move_blocks(to, from, blocks, STREAMED, reads, writes);
+  if (way == PREFETCHED) return move_blocks(to, from, blocks, PREFETCHED, reads, writes);
+  if (way == RELAYED) return move_blocks(to, from, blocks, RELAYED, reads, writes);
+  move_blocks(to, from, blocks, CACHED, reads, writes);
 }
 
 #define MIX(name, reads, writes) \

@@ -14,7 +14,7 @@ from jobs import Binary, Convert, Job, Matmul, QBinary
 
 HERE = Path(__file__).parent
 LEVELS = {"L1": 24 << 10, "L2": 512 << 10, "L3": 8 << 20, "memory": 512 << 20}  # bytes that typically fit
-WAYS = 6  # in limits.c
+WAYS = 5  # in limits.c
 MIXES = {"read": (1, 0), "mix_4_1": (4, 1), "mix_2_1": (2, 1), "copy": (1, 1), "mix_1_4": (1, 4), "write": (0, 1)}
 
 
@@ -71,20 +71,25 @@ def seconds_to_move(read: int, written: int) -> float:
     )
 
 
-def least_seconds(job: Job) -> float:
+def least_seconds(job: Job, copies: int = 1) -> float:
     """The longer of the times to move the bytes and to multiply, measured afresh, since shared machines drift."""
     _rate.cache_clear()
     peak.cache_clear()
+
+    def seconds_per_copy(read: int, written: int) -> float:
+        """Copies that take turns share the caches."""
+        return seconds_to_move(copies * read, copies * written) / copies
+
     if isinstance(job, Matmul):
         rows, parameters = job.x.size // len(job.codes), 0 if job.scale is None else job.scale.size
         weights = job.codes.size * job.bits // 8 + parameters * (2 + (job.zero_point is not None))
-        moving = seconds_to_move(job.x.nbytes + weights, rows * job.codes.shape[1] * job.dtype.itemsize)
+        moving = seconds_per_copy(job.x.nbytes + weights, rows * job.codes.shape[1] * job.dtype.itemsize)
         return max(moving, rows * job.codes.size / peak("int8" if job.scale is None else job.compute))
     if isinstance(job, Convert):
-        return seconds_to_move(job.x.nbytes, job.x.size * np.dtype(job.dtype).itemsize)
+        return seconds_per_copy(job.x.nbytes, job.x.size * np.dtype(job.dtype).itemsize)
     inputs = [job.a, job.b, *(step[1] for step in (job.post_ops if isinstance(job, Binary) else ()) if len(step) > 1)]
     itemsize = 1 if isinstance(job, QBinary) else np.dtype(job.dtype).itemsize
-    return seconds_to_move(sum(x.nbytes for x in inputs), np.broadcast(*inputs).size * itemsize)
+    return seconds_per_copy(sum(x.nbytes for x in inputs), np.broadcast(*inputs).size * itemsize)
 
 
 def summary() -> str:

@@ -6,14 +6,26 @@ import subprocess
 from pathlib import Path
 
 CPUS = ("neoverse-n1", "neoverse-v2")
+FUSED_LIST = Path(__file__).parent.parent / "qkernels/csrc/binary/fused_list.h"
+
+
+def fused(text: str) -> str:
+    """The function of a fused loop, which is named after its line in the list."""
+    return f"loop_{1 + FUSED_LIST.read_text().splitlines().index(f'LOOP({text})')}"
+
+
+SCALE = fused("AS_FLOAT(S8), S8, FLOAT(mul, F32), ROUND")
+QUANTIZE = fused("LOAD(F32), S8, QUANTIZE")
+GELU = fused("LOAD(F32), F32, FUNCTION(gelu)")
+
 # What it is, its object and function, an instruction that only its loop has so often, and how often.
 LOOPS = [
     ("ele_qmul, int8; 32 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.8h", 4),
     ("ele_qmul, zero points; 32 elements", "neon_qmul", "multiply", r"smull2?\s+v\d+\.4s", 8),
     ("ele_qadd; 32 elements", "neon_qmul", "add", "usubl", 8),
-    ("chain: int8 by a scale to int8; 16 elements", "neon_fused", "S8__mul_F32__round__none__none__S8", "fmul", 4),
-    ("chain: quantize; 16 elements", "neon_fused", "F32__quantize__none__none__none__S8", "fmla", 4),
-    ("chain: gelu; 16 elements", "neon_fused", "F32__gelu__none__none__none__S32", "fmla", 48),
+    ("chain: int8 by a scale to int8; 16 elements", "neon_fused", SCALE, "fmul", 4),
+    ("chain: quantize; 16 elements", "neon_fused", QUANTIZE, "fmla", 4),
+    ("chain: gelu; 16 elements", "neon_fused", GELU, "fmla", 48),
     ("lookup table; 16 elements", "neon_lookup", "run", "tb[lx]", 4),
     ("matmul f32, 1 row; 256 products", "neon_matmul", "FLOATS_BYTES_1x1", "fmla", 64),
     ("matmul f32, 6 rows; 768 products", "neon_matmul", "FLOATS_EXPANDED_6x0", "fmla", 192),
@@ -25,6 +37,11 @@ LOOPS = [
 
 def output_of(*command: object, text: str | None = None) -> str:
     return subprocess.run(list(map(str, command)), input=text, capture_output=True, text=True, check=True).stdout
+
+
+def newest_object(folder: Path, name: str) -> Path:
+    """Each command line that has built a file has left an object, in a folder of its own."""
+    return max(folder.rglob(f"{name}.o"), key=lambda path: path.stat().st_mtime)
 
 
 def shortest_loop(file: Path, function: str, marker: str, count: int) -> list[str]:
@@ -49,10 +66,10 @@ def cycles(loop: list[str], cpu: str) -> str:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("objects", type=Path, help="such as $QKERNELS_TOOLS/arm/package/objects")
+    parser.add_argument("objects", type=Path, help="such as $QKERNELS_TOOLS/arm-3.14/package/objects")
     folder = parser.parse_args().objects
     print("| loop, per iteration | instructions | stack accesses | N1 cycles | V2 cycles |\n|---|--:|--:|--:|--:|")
     for title, name, *where in LOOPS:
-        loop = shortest_loop(next(folder.rglob(f"{name}.o")), *where)
+        loop = shortest_loop(newest_object(folder, name), *where)
         stack = sum("[sp" in line for line in loop)
         print(f"| {title} | {len(loop)} | {stack} | {' | '.join(cycles(loop, cpu) for cpu in CPUS)} |")

@@ -14,17 +14,19 @@ from typing import Any, NamedTuple
 import cliffs
 import limits
 from cases import CASES
-from contenders import correct_runners, installed
+from contenders import installed
 from drawn_cases import draw_cases
 from features import FEATURES
 from jobs import Job
 from matplotlib.figure import Figure
+from modes import Mode, add_options, correct_ways, make_copies
 from threadpoolctl import threadpool_limits
 
 import qkernels as qk
 
 PACKAGES = ("numpy", "torch", "onnxruntime", "openvino", "ai-edge-litert", "llama_cpp_python")
 BURST_SECONDS = 0.02
+SPIN_DOWN_SECONDS = 0.25  # idle pools spin for a while, on the cores that the next contender needs
 
 
 class Row(NamedTuple):
@@ -39,7 +41,7 @@ class Row(NamedTuple):
         return self.theirs / self.ours
 
 
-def medians(calls: list[Callable[[], Any]], rounds: int, pause: float = 0) -> list[float]:
+def medians(calls: list[Callable[[], Any]], rounds: int, pause: float = 0, copies: int = 1) -> list[float]:
     """Seconds per call. The calls take turns, so that a drifting clock affects all alike."""
     first = [min(timeit.repeat(call, number=1, repeat=2)) for call in calls]
     samples: list[list[float]] = [[] for _ in calls]
@@ -49,26 +51,24 @@ def medians(calls: list[Callable[[], Any]], rounds: int, pause: float = 0) -> li
                 seen.append(once)
                 continue
             time.sleep(pause)
-            call()
-            number = max(1, int(BURST_SECONDS / (seen[-1] if seen else once)))
+            for _ in range(copies):  # so that the caches hold what this call leaves, and not the last contender
+                call()
+            number = copies * max(1, int(BURST_SECONDS / copies / (seen[-1] if seen else once)))
             seen.append(timeit.timeit(call, number=number) / number)
     return [median(seen) for seen in samples]
 
 
-def compare(case: str, job: Job, contenders: dict[str, Any], threads: int, rounds: int) -> Row:
-    want = job.expected()
-    # A way owns the buffers that its call writes to.
-    ways = [(name, way) for name, module in contenders.items() for way in correct_runners(module, job, want, threads)]
-    # Idle pools spin for a while, on the cores that the next contender needs.
-    times = list(
-        zip(
-            medians([way.run for _, way in ways], rounds, 0.25 * (threads > 1)), (name for name, _ in ways), strict=True
-        )
-    )
-    theirs, peer = min(entry for entry in times if entry[1] != "qkernels")
-    return Row(
-        case, min(seconds for seconds, name in times if name == "qkernels"), peer, theirs, limits.least_seconds(job)
-    )
+def compare(
+    case: str, build: Callable[[], Job], contenders: dict[str, Any], mode: Mode, threads: int, rounds: int
+) -> Row:
+    copies = make_copies(build, mode)
+    ways = [(name, way) for name, module in contenders.items() for way in correct_ways(module, copies, mode, threads)]
+    pause = SPIN_DOWN_SECONDS if threads > 1 else 0
+    seconds = medians([way.run for _, way in ways], rounds, pause, mode.copies)
+    times = [(its_seconds, name) for its_seconds, (name, _) in zip(seconds, ways, strict=True)]
+    ours = min(its_seconds for its_seconds, name in times if name == "qkernels")
+    theirs, peer = min((its_seconds, name) for its_seconds, name in times if name != "qkernels")
+    return Row(case, ours, peer, theirs, limits.least_seconds(copies[0].job, mode.copies))
 
 
 def case_table(rows: list[Row]) -> str:
@@ -135,18 +135,21 @@ def main() -> None:
     parser.add_argument("--write", type=Path, metavar="FOLDER", help="write measurements.md and performance.png there")
     parser.add_argument("--draw", type=int, metavar="SEED", help="other shapes and types, in place of the fixed cases")
     parser.add_argument("--seed", type=int, default=0, help="of the cliff finder")
+    add_options(parser.add_argument)
     args = parser.parse_args()
+    mode = Mode(args.copies, args.consume)
     warnings.simplefilter("ignore")
 
     contenders = {name: module for name, module in installed().items() if name in ["qkernels", *(args.peers or [name])]}
     cases = CASES if args.draw is None else draw_cases(args.draw)
     chosen = [case for case in cases if re.search(args.pattern or "", case)]
-    rows = [compare(case, cases[case](), contenders, args.threads, args.rounds) for case in chosen]
+    rows = [compare(case, cases[case], contenders, mode, args.threads, args.rounds) for case in chosen]
     versions = sorted({f"{package.name} {package.version}" for package in distributions() if package.name in PACKAGES})
     setting = f"back end {qk.get_backend()}, {args.threads} thread{'s' * (args.threads > 1)}"
+    heading = ", ".join(["Against the peers", *mode.describe()])
     sections = [
         f"# Measurements\n\nWritten by `benchmarks/report.py`: {setting}; {', '.join(versions)}.",
-        f"## Against the peers\n\n{case_table(rows)}",
+        f"## {heading}\n\n{case_table(rows)}",
     ]
     if args.pattern is None:
         sections += [f"## One core's limits\n\n{limits.summary()}", f"## Other features\n\n{feature_table()}"]
@@ -158,11 +161,9 @@ def main() -> None:
     print("\n\n".join(sections))
     if args.write:
         (args.write / "measurements.md").write_text("\n\n".join(sections) + "\n", "utf-8")
-        draw_chart(
-            rows,
-            f"Geometric mean {geometric_mean(row.ratio for row in rows):.2f}; {setting}",
-            args.write / "performance.png",
-        )
+        mean = geometric_mean(row.ratio for row in rows)
+        title = ", ".join([f"Geometric mean {mean:.2f}; {setting}", *mode.describe()])
+        draw_chart(rows, title, args.write / "performance.png")
 
 
 if __name__ == "__main__":

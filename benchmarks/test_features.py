@@ -6,7 +6,9 @@ CALLS = {(group, name): call for feature in FEATURES for group, calls in feature
 
 
 @pytest.mark.parametrize(("group", "name"), CALLS)
-def test_feature(benchmark, group, name):
+def test_feature(benchmark, mode, group, name):
+    if mode.describe():
+        pytest.skip("--copies and --consume apply to the peers' cases only")
     benchmark.group = group
     with threadpool_limits(1):
         benchmark(CALLS[group, name])

@@ -5,27 +5,28 @@ import timeit
 
 import pytest
 from cases import CASES
-from contenders import correct_runners, installed
+from contenders import installed
 from limits import least_seconds
+from modes import correct_ways, make_copies
 
 CONTENDERS = installed()
 
 
 @functools.lru_cache(maxsize=1)
-def prepared(case):
-    job = CASES[case]()
-    return job, job.expected()
+def prepared(case, mode):
+    return make_copies(CASES[case], mode)
 
 
 @pytest.mark.parametrize("contender", CONTENDERS)
 @pytest.mark.parametrize("case", CASES)
-def test_case(benchmark, case, contender):
-    job, want = prepared(case)
-    runners = correct_runners(CONTENDERS[contender], job, want, threads=1)
-    assert runners or contender != "qkernels"
-    if not runners:
+def test_case(benchmark, mode, case, contender):
+    copies = prepared(case, mode)
+    ways = correct_ways(CONTENDERS[contender], copies, mode, threads=1)
+    assert ways or contender != "qkernels"
+    if not ways:
         pytest.skip("it cannot do this case")
-    benchmark.group = case
-    benchmark(min((runner.run for runner in runners), key=lambda run: timeit.timeit(run, number=2)))
+    benchmark.group = ", ".join([case, *mode.describe()])
+    fastest = min(ways, key=lambda way: timeit.timeit(way.run, number=2 * mode.copies))
+    benchmark(fastest.run)
     if benchmark.stats:
-        benchmark.extra_info["share_of_limit"] = least_seconds(job) / benchmark.stats["median"]
+        benchmark.extra_info["share_of_limit"] = least_seconds(copies[0].job, mode.copies) / benchmark.stats["median"]

@@ -18,6 +18,15 @@ class Runner(NamedTuple):
     run: Callable[[], Any]
     result: Callable[[], np.ndarray] | None = None  # None: `run` returns it
     note: str = ""
+    # From what `run` returned to the result's own memory. Only needed if `result` copies or computes.
+    view: Callable[[Any], np.ndarray] | None = None
+
+    def run_for_output(self) -> np.ndarray:
+        """Makes the call, and returns the memory that it wrote."""
+        returned = self.run()
+        if self.view:
+            return self.view(returned)
+        return self.result() if self.result else returned
 
 
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:

@@ -71,4 +71,6 @@ def prepare(job: Job, threads: int) -> Iterator[Runner]:
     transfer("set", source, x)
     lib.ggml_build_forward_expand(graph, y)
     result = partial(transfer, "get", y, np.empty((len(x), n), np.float32))
-    yield Runner(partial(lib.ggml_backend_graph_compute, backend, graph), result, "repacked" * repacked)
+    output = np.ctypeslib.as_array(c.cast(new("get_data", y), c.POINTER(c.c_float)), (len(x), n))
+    run = partial(lib.ggml_backend_graph_compute, backend, graph)
+    yield Runner(run, result, "repacked" * repacked, view=lambda _: output)

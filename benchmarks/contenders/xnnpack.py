@@ -49,7 +49,8 @@ def run_operator(
     interpreter.allocate_tensors()
     for i, (x, _, _) in enumerate(feeds):
         interpreter.set_tensor(i, x)
-    return Runner(interpreter.invoke, lambda: interpreter.get_tensor(last))
+    output = interpreter.tensor(last)  # makes a view, which must be gone before the next call
+    return Runner(interpreter.invoke, lambda: interpreter.get_tensor(last), view=lambda _: output())
 
 
 def prepare(job: Job, threads: int) -> Iterator[Runner]:
