@@ -76,6 +76,7 @@ GCC_TUNING = {
         "-fno-schedule-insns",
     ],
     "reduce": ["-O2"],  # its loops are unrolled by hand, and -O3 only makes copies of them
+    "codec": ["-O2"],  # likewise
     "fused": ["-fno-unswitch-loops"],  # which would copy each loop for every mix of constant operands
 }
 

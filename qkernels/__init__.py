@@ -14,6 +14,7 @@ from qkernels.ops._elementwise import binary, select, unary
 from qkernels.ops._matmul import matmul
 from qkernels.ops._qmul import ele_qadd, ele_qmul, ele_qsub
 from qkernels.ops._qparams import choose_qparams
+from qkernels.weights._columns import concatenate
 from qkernels.weights._pack_weights import pack_weights
 from qkernels.weights._quantize_weights import quantize_weights
 from qkernels.weights._weights import PackedWeights
@@ -23,9 +24,9 @@ with _contextlib.suppress(ImportError):
 
 __version__ = "0.1.0"
 __all__ = [
-    "CpuInfo", "PackedWeights", "TraceRecord", "backends", "binary", "choose_qparams", "cpuinfo", "dequantize",
-    "ele_qadd", "ele_qmul", "ele_qsub", "from_awq", "from_gguf", "from_gptq", "from_matmul_nbits", "from_torch",
-    "get_backend", "get_num_threads", "load", "matmul", "pack_weights", "quantize", "quantize_multiplier",
+    "CpuInfo", "PackedWeights", "TraceRecord", "backends", "binary", "choose_qparams", "concatenate", "cpuinfo",
+    "dequantize", "ele_qadd", "ele_qmul", "ele_qsub", "from_awq", "from_gguf", "from_gptq", "from_matmul_nbits",
+    "from_torch", "get_backend", "get_num_threads", "load", "matmul", "pack_weights", "quantize", "quantize_multiplier",
     "quantize_weights", "reorder", "requantize", "save", "select", "set_backend", "set_num_threads", "trace", "unary",
 ]  # fmt: skip
 

@@ -52,6 +52,7 @@ CALLS = {
     "matmul": lambda n: (qk.matmul(q, w, bias=scale, x_zero_point=1, post_ops=[("add", n)]), qk.matmul(a[::-1].T, q)),
     "pack_weights": lambda n: qk.pack_weights(q, scale, bits=4),
     "quantize_weights": lambda n: qk.quantize_weights(a, bits=4, symmetric=True),
+    "concatenate": lambda n: qk.concatenate([w, w[..., 1:]]),
     "PackedWeights": lambda n: (w.take([1]), w.dequantize(), w.unpack(), pickle.loads(pickle.dumps(w))),
     "from_gguf": lambda n: qk.from_gguf(block),
     "from_gptq": lambda n: qk.from_gptq(words, words[:, :1], a.flat[:8], bits=4, group_size=-1, version=1),

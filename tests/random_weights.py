@@ -15,9 +15,21 @@ def random_sizes(rng):
             return m, k, n
 
 
+def codes_that_are_not_integers(rng, shape):
+    if rng.random() < 0.4:
+        return {"codes": rng.standard_normal(shape).astype(pick(rng, [np.float16, "bfloat16"])), "zero_point": 0}
+    bits = pick(rng, [2, 3, 4, 4, 4, 4])
+    entries = pick(rng, [1 << bits, 1 << bits, 3])
+    # Integer engines can multiply the last two kinds.
+    codebook = pick(
+        rng, [rng.standard_normal(entries), rng.integers(-127, 128, entries), rng.integers(-12, 13, entries) / 2]
+    )
+    return {"codes": rng.integers(0, entries, shape, np.uint8), "zero_point": 0, "bits": bits, "codebook": codebook}
+
+
 def random_weights(rng, k, n, batch=(), single_sum=False):
     """Arguments for pack_weights."""
-    bits, dtype = pick(rng, [4, 8]), pick(rng, [np.int8, np.uint8])
+    bits, dtype = pick(rng, [2, 3, 4, 4, 4, 5, 6, 7, 8, 8, 8]), pick(rng, [np.int8, np.uint8])
     low = -(1 << bits - 1) if dtype == np.int8 else 0
     codes = rng.integers(low, low + (1 << bits), (*batch, k, n)).astype(dtype)
     if rng.random() < 0.2:
@@ -32,12 +44,12 @@ def random_weights(rng, k, n, batch=(), single_sum=False):
         rng, [0, values(rng, shape(), dtype), rng.integers(low, low + (1 << bits), shape()), codes.flat[0]]
     )
     scale = (rng.standard_normal(shape(not single_sum)) / 50).astype(pick(rng, [np.float32, np.float16]))
-    return {
-        "codes": codes,
+    kind = {"codes": codes, "zero_point": zero_point, "bits": bits}
+    if not single_sum and rng.random() < 0.35:
+        kind = codes_that_are_not_integers(rng, codes.shape)
+    return kind | {
         "scale": None if rng.random() < (0.5 if single_sum else 0.1) else scale,
-        "zero_point": zero_point,
         "offset": rng.standard_normal(shape()).astype(np.float32) if rng.random() < 0.25 and not single_sum else None,
-        "bits": bits,
         "group_size": group_size,
     }
 

@@ -218,7 +218,7 @@ FUNCTIONS = {
 }
 
 
-def weights(codes, scale=None, zero_point=0, bits=8, group_size=None, offset=None):
+def weights(codes, scale=None, zero_point=0, bits=8, group_size=None, offset=None, codebook=None):
     """The float64 weights, and the magnitudes W of the error bounds."""
 
     def spread(parameter):
@@ -226,6 +226,7 @@ def weights(codes, scale=None, zero_point=0, bits=8, group_size=None, offset=Non
         grouped = parameter.ndim > 1 and parameter.shape[-2] > 1
         return ungroup(parameter, codes.shape[-2], -2, group_size) if grouped else parameter
 
+    codes = codes if codebook is None else f32(codebook)[codes]
     product = (codes.astype(np.float64) - spread(zero_point)) * spread(f32(1 if scale is None else scale))
     shift = spread(f32(0 if offset is None else offset))
     return product + shift, np.abs(product) + np.abs(shift)

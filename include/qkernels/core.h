@@ -8,7 +8,7 @@
   X(run) X(prepare) X(prepared_bytes) X(run_prepared) X(free_prepared) \
   X(chain_init) X(chain_array) X(chain_integer) X(chain_real) X(chain_keep) X(chain_is_float) X(chain_load) \
   X(chain_load_to_cast) X(chain_apply) X(chain_rescale) X(chain_select) X(chain_store) X(chain_finish) \
-  X(chain_only_converts) X(run_matmul)
+  X(chain_only_converts) X(lay_out) X(move_field) X(run_matmul)
 
 typedef struct {
 #define X(name) __typeof__(qk_##name) *name;

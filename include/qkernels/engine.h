@@ -1,55 +1,40 @@
-// Matmul engines: one way of multiplying (floats, words, bytes or bfloat16 pairs) on one ISA.
+// Matmul engines: one way of multiplying (floats, words, bytes or bfloat16 pairs) on one instruction set.
 //
-// Codes are unsigned, in panels of 16 columns. A panel is a sequence of 64-byte lines with a 32-bit lane per column.
-// With 8 bits a lane holds 4 consecutive k (a quad). With 4 bits it holds 8 (an octet), the first quad in the low
-// nibbles. K is padded to whole octets.
-//
-// K is cut into segments, within which all parameters are constant, and runs of segments form chunks. A tile kernel
-// sums each segment in registers, in order of k, scales the sum and adds it to the totals. Neither that order nor the
-// cuts depend on the tile's shape, which is why a row's result does not depend on the other rows.
+// K is cut into chunks that fit the first-level cache, and a chunk into segments, within which all parameters are
+// constant. The segments that share a scale of the activations make a run. A tile kernel sums each segment in
+// registers, in order of k, scales the sum, and adds each run to the totals. Neither that order nor the cuts depend on
+// the tile's shape or on where it reads its weights, which is why a row's result does not depend on the other rows.
 #pragma once
-#include "qkernels/array.h"
+#include "qkernels/weights.h"
 
-enum { QK_PANEL = 16, QK_OCTET = 8, QK_CHUNK_LANES = 256, QK_CHUNK_SEGMENTS = 32, QK_TILE_ROWS = 8 };
-
-// A line of 16 values per panel and group. A stride is 0 where the parameter does not vary.
-typedef struct {
-  const char *data;  // NULL for zeros
-  ptrdiff_t panel_stride, group_stride, batch_stride;
-} qk_weight_part;
+enum { QK_CHUNK_LANES = 256, QK_CHUNK_SEGMENTS = 32, QK_TILE_ROWS = 8, QK_TILE_SHEETS = 4 };
 
 typedef struct {
-  qk_weight_part codes, scale, zero_point, offset;  // zero points are uint8; offsets float32
-  qk_weight_part column_sums;  // int32, of the codes less their zero points; NULL unless they are needed and fit
-  ptrdiff_t k, n, group_size;
-  int bits;
-  int zero_bias;     // is added to each stored zero point
-  bool half_scales;  // float16, not float32
-  bool near_zeros;   // all zero points lie among the codes
-  bool in_memory;    // the codes have probably left the caches
-} qk_weights;
-
-typedef struct {
-  int32_t octets, group;
+  uint8_t octets;
+  uint8_t group;  // among those of the chunk
+  bool starts_run;
+  bool ends_run;
 } qk_segment;
 
 typedef struct {
-  const qk_segment *segments;
-  ptrdiff_t start;    // in k
-  int count, length;  // of segments; in k, without the padding
+  qk_stretch stretch;
+  int length;  // with the padding
+  int count;
+  bool in_sixteens;  // each segment is a multiple of 16 long
+  qk_segment segments[QK_CHUNK_SEGMENTS];
 } qk_chunk;
 
-// A chunk of one row of activations, in the form that an engine multiplies. Pairs are ordered k0 k2, k1 k3.
+// A chunk of one row of activations, in the form that an engine multiplies, followed by zeros up to a whole segment.
+// Pairs are ordered k0 k2, k1 k3.
 typedef struct {
   int32_t lanes[QK_CHUNK_LANES];
-  struct {
-    float scale;  // the step of the segment's integers
-    union {
-      float sum;           // its real sum, for offsets
-      int32_t zero_point;  // or, in the first segment, the row's, for `column_sums`
-    };
-    int32_t correction;  // for bytes: the sum of its integers times the lowering's `correction_factor`
-  } segment[QK_CHUNK_SEGMENTS];
+  // By segment.
+  float scale[QK_CHUNK_SEGMENTS];  // of its integers
+  union {
+    float sum[QK_CHUNK_SEGMENTS];  // of its values before that scale, for offsets
+    int32_t zero_point;            // or the row's, for the columns' sums
+  };
+  int32_t correction[QK_CHUNK_SEGMENTS];  // with which its sums start
 } qk_record;
 
 typedef struct {
@@ -57,43 +42,122 @@ typedef struct {
   int32_t subtracted;  // from integer activations
   int32_t correction_factor;
   bool needs_sums;
+  bool prepares_pairs;  // for a tile that `adds_before_multiplying`
+  // Unless NULL, the row's float32 scales: one for each `group_size` integers.
+  const char *scales;
+  ptrdiff_t scale_stride, group_size;
 } qk_lowering;
 
-// The weights of a chunk, already unpacked, for when many rows will share them.
-typedef struct {
-  _Alignas(QK_LINE) char lines[QK_CHUNK_LANES + 1][QK_LINE];  // the spare line staggers panels in the cache
-} qk_expanded_panel;
+// What a tile kernel reads.
+typedef enum {
+  QK_FROM_2_BITS,
+  QK_FROM_3_BITS,
+  QK_FROM_4_BITS,
+  QK_FROM_5_BITS,
+  QK_FROM_6_BITS,
+  QK_FROM_8_BITS,    // which widened codes are too
+  QK_FROM_CODEBOOK,  // by 4-bit indices
+  QK_FROM_FLOAT16,
+  QK_FROM_BFLOAT16,
+  QK_FROM_EXPANDED,
+  QK_SOURCES,
+} qk_source;
 
+// The weights of a chunk as the lanes that an engine multiplies, for when many rows will share them.
 typedef struct {
-  const qk_weights *weights;
+  _Alignas(QK_LINE) char lines[QK_CHUNK_LANES + 1][QK_SHEET_LINE];  // the spare line staggers sheets in the cache
+  int32_t pair_sums[QK_CHUNK_SEGMENTS][QK_SHEET];                   // for a tile that `adds_before_multiplying`
+} qk_expanded_sheet;
+
+// What is the same for all tiles of a product.
+typedef struct {
+  _Alignas(QK_LINE) float codebook[QK_CODEBOOK];
+  uint8_t byte_codebook[QK_CODEBOOK];
+  int32_t flipped_bits;  // of each quad of 8-bit codes, for an engine that needs them signed
+  int zero_bias;
+  bool has_zero_points;  // that differ from `zero_bias`
+  bool has_offsets;
+  bool exact;        // the totals are int32, and there are no scales
+  bool dequantized;  // the expanded weights include their scales and offsets
+} qk_tile_constants;
+
+// Some rows by some sheets, over one chunk.
+typedef struct {
+  const qk_tile_constants *constants;
   const qk_chunk *chunk;
   const qk_record *x;   // one per row
   ptrdiff_t row_tiles;  // how many times the kernel's rows there are
-  ptrdiff_t panel, panels;
-  qk_expanded_panel *expanded;  // from `panel` on
-  char *totals;                 // from `panel` on; float32, or int32 if `exact`
+  int sheets;
+  const char *codes;
+  ptrdiff_t sheet_stride;
+  const qk_parameters *parameters;  // one per sheet
+  // A kernel that takes several sheets at once writes totals for all of them, even if there are fewer.
+  char *totals;
   ptrdiff_t totals_stride;
-  const char *column_sums;  // unless NULL, each row ends by subtracting these times its zero point
-  bool starts;              // the totals hold nothing yet
-  bool exact;               // no scales
-  bool dequantized;         // the expanded weights include their scales and offsets
+  bool starts;                 // the totals hold nothing yet
+  const int32_t *column_sums;  // unless NULL, each row ends by subtracting these times its zero point
+  // Few rows prefetch the codes as they go: `ahead` bytes, or `ahead_after_turn` once they have come to `turn`.
+  ptrdiff_t ahead, ahead_after_turn;
+  const char *turn;
+  // Many rows share out the fetching of what the next tile will need.
+  const char *next;
+  ptrdiff_t next_step;
 } qk_tile;
 
 typedef void qk_tile_kernel(const qk_tile *tile);
-typedef enum { QK_FROM_BYTES, QK_FROM_NIBBLES, QK_FROM_EXPANDED } qk_source;
+
+typedef struct {
+  qk_tile_kernel *run;  // NULL if there is none
+  int sheets;           // that it takes at once
+} qk_tile_shape;
+
+// One sheet's chunk, to be expanded. The codes are widened, or else floats in a sheet of `width` columns.
+typedef struct {
+  const qk_tile_constants *constants;
+  const qk_format *format;
+  const qk_chunk *chunk;
+  const qk_parameters *parameters;
+  const char *codes;
+  int width;
+  bool prepares_pairs;
+} qk_expansion;
+
+// A few rows by a small matrix, whose weights are float32 rows of QK_SHEET values.
+typedef struct {
+  const float *weights;
+  int k, n;
+  qk_type type;  // of x
+  int32_t zero_point;
+  const char *x;
+  ptrdiff_t x_stride;
+  ptrdiff_t rows;
+  char *totals;  // only `n` of each row are written
+  ptrdiff_t totals_stride;
+  bool exact;
+} qk_small_product;
+
+enum { QK_SMALL_K = 32 };
 
 typedef struct qk_engine {
   const char *name;
   int k_per_lane;
-  int longest_segment;       // in k, before a sum could overflow
-  int code_offset;           // what the engine subtracts from 8-bit codes
-  bool needs_near_zeros;     // to multiply 4-bit codes without expanding them first
-  int best_rows;             // of a tile, when there are many
+  bool multiplies_integers;
+  int longest_segment;         // in k, before a sum could overflow
+  int longest_narrow_segment;  // likewise for codes of up to 4 bits
+  int highest_byte;            // that it can multiply
+  bool needs_signed_bytes;
+  bool needs_near_zeros;     // to read 4-bit codes
+  bool prefers_codebooks;    // to subtracting a constant zero point from 4-bit codes
   int most_unexpanded_rows;  // for more, unpacking once pays for storing the weights and loading them again
   float products_per_nanosecond;
   void (*lower)(const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *to);
-  qk_tile_kernel *expand;      // NULL if unpacking costs too little to share
-  qk_tile_kernel *dequantize;  // floats only: expands with any group size
-  // By source, rows - 1, and the logarithm of the panels taken at once; NULL where there is none.
-  qk_tile_kernel *tiles[3][QK_TILE_ROWS][4];
+  void (*expand)(const qk_expansion *from, qk_expanded_sheet *to);  // NULL for bytes, which widening expands
+  qk_tile_shape tiles[QK_SOURCES][QK_TILE_ROWS + 1];                // by height
+  // Winograd's inner product, for expanded words: see `pairs.inc`.
+  qk_tile_shape adds_before_multiplying;
+  // Floats only.
+  void (*convert_small)(qk_plain codes, int k, bool is_signed, float *weights);
+  void (*multiply_small)(const qk_small_product *product);
 } qk_engine;
+
+enum { QK_PAIRED_ROWS = 4, QK_LARGEST_WORD = 32500 };  // a word and a centred code must add up within int16

@@ -22,5 +22,6 @@ typedef struct qk_reduce_kernels {
   // maximum. From zeros, that gives the highest and the lowest value, and any NaN wins.
   qk_kernel *extremes;
   // Turns those into scales and zero points, `count` of each. Returns false if an extreme is not finite.
-  bool (*fit_ranges)(const qk_extremes *found, qk_type code, bool symmetric, float *scales, char *zero_points);
+  bool (*fit_ranges)(const qk_extremes *found, qk_type code, qk_range codes, bool symmetric, float *scales,
+                     char *zero_points);
 } qk_reduce_kernels;

@@ -10,7 +10,7 @@ import operator
 
 import numpy as np
 
-from qkernels.core._interop import BFLOAT16_BITS, INT4_BITS, distinct_values, named_dtype, to_array, to_dtype
+from qkernels.core._interop import BFLOAT16_BITS, distinct_values, named_dtype, to_array, to_dtype
 
 cnp.import_array()
 
@@ -51,7 +51,7 @@ cdef cnp.dtype type_dtype(qk_type element):
 
 cdef qk_type find_type(cnp.dtype dtype) except? QK_NO_TYPE:
     if dtype.type_num == cnp.NPY_VOID:
-        return QK_BF16 if dtype == BFLOAT16_BITS else QK_S4 if dtype is INT4_BITS else QK_NO_TYPE
+        return QK_BF16 if dtype == BFLOAT16_BITS else QK_NO_TYPE
     if 0 <= dtype.type_num < 32:
         return BY_NUMBER[dtype.type_num]
     found = registered_types.get(dtype.type_num)

@@ -112,14 +112,44 @@ cdef extern from "qkernels/reduce.h" nogil:
     ctypedef struct qk_reduce_kernels:
         qk_kernel *scan
         qk_kernel *extremes
-        bint (*fit_ranges)(const qk_extremes *, qk_type code, bint symmetric, float *scales, char *zero_points) noexcept
+        bint (*fit_ranges)(const qk_extremes *, qk_type code, qk_range codes, bint symmetric, float *scales,
+                           char *zero_points) noexcept
 
 cdef extern from "qkernels/tuning.h" nogil:
     ctypedef struct qk_tuning:
         ptrdiff_t l1_bytes, l2_bytes, l3_bytes, shortest_streamed_bytes, block_rows, strip_columns, lowered_bytes
-        int prefetch_bytes, relay_bytes
+        int prefetch_bytes, weight_prefetch_bytes, relay_bytes
+        bint has_adding_pipes
         float thread_nanoseconds, task_nanoseconds, staging_nanoseconds, row_nanoseconds, packing_nanoseconds
         float weight_bytes_per_nanosecond
+
+cdef extern from "qkernels/weights.h" nogil:
+    enum:
+        QK_SHEET, QK_BLOCK_GROUPS, QK_CODEBOOK
+    ctypedef enum qk_field_type:
+        QK_CONSTANT
+    ctypedef enum qk_field_name:
+        QK_SCALE, QK_SCALE_FACTOR, QK_ZERO_POINT, QK_OFFSET, QK_OFFSET_FACTOR, QK_FIELDS
+    ctypedef struct qk_field:
+        qk_field_type type
+        ptrdiff_t groups
+        float constant
+    ctypedef struct qk_format:
+        ptrdiff_t k, n, group_size, column_bytes
+        int bits, zero_bias
+        qk_type float_type
+        bint has_codebook, has_offset, near_zeros
+        float codebook[QK_CODEBOOK]
+        qk_field fields[<int>QK_FIELDS]
+    ptrdiff_t qk_matrix_bytes(const qk_format *)
+    int qk_field_size(qk_field_type)
+    ctypedef struct qk_plain:
+        char *data
+        ptrdiff_t k_stride, column_stride, columns
+    ctypedef struct qk_codec_kernels:
+        void (*write_codes)(const qk_format *, char *matrix, ptrdiff_t first_column, qk_plain, int bias) noexcept nogil
+        void (*read_codes)(const qk_format *, const char *matrix, ptrdiff_t column, int bias, char *to) noexcept nogil
+        void (*read_weights)(const qk_format *, const char *matrix, ptrdiff_t column, float *to) noexcept nogil
 
 cdef extern from "qkernels/runtime.h" nogil:
     enum:
@@ -137,6 +167,7 @@ cdef extern from "qkernels/runtime.h" nogil:
         uint32_t features
         const qk_reduce_kernels *reduce
         const qk_qmul_kernels *qmul
+        const qk_codec_kernels *codec
         const qk_fused_loops *loops[2]
     const qk_backend qk_backends[]
     ctypedef struct qk_runtime:
@@ -148,21 +179,20 @@ cdef extern from "qkernels/runtime.h" nogil:
 
 cdef extern from "qkernels/matmul.h" nogil:
     enum:
-        QK_PANEL, QK_OCTET, QK_PRODUCT_SLOT, QK_SHORT_K, QK_SUMMABLE_K
-    ctypedef struct qk_weight_part:
-        const char *data
-        ptrdiff_t panel_stride, group_stride, batch_stride
+        QK_PRODUCT_SLOT, QK_SUMMABLE_K, QK_COLUMN_SUMS
+    ptrdiff_t qk_short_k(qk_type x)
     ctypedef struct qk_weights:
-        qk_weight_part codes, scale, zero_point, offset, column_sums
-        ptrdiff_t k, n, group_size
-        int bits, zero_bias
-        bint half_scales, near_zeros, in_memory
+        const qk_format *format
+        qk_array matrices
+        bint is_plain
+        ptrdiff_t k_stride, column_stride
+        const int32_t *column_sums
     ctypedef struct qk_matmul:
         qk_weights weights
-        qk_array x, weight_batch, x_zero_point, long_bias
-        bint has_x_zero_point, is_shifted, has_columns, exact, only_copies
+        qk_array x, x_zero_point, x_scales, long_bias
+        bint has_columns, exact, only_copies
         int compute, ndim
-        ptrdiff_t x_group_size, long_bias_stride
+        ptrdiff_t x_group_size, x_scale_stride, long_bias_stride
         ptrdiff_t shape[QK_MAX_RANK]
         const qk_job *chain
     ctypedef struct qk_matmul_report:
@@ -170,7 +200,7 @@ cdef extern from "qkernels/matmul.h" nogil:
         const char *engine
         const char *source
         const char *reason
-    const void *qk_bytes_engine(const qk_backend *, int bits)
+    bint qk_wants_column_sums(const qk_backend *, const qk_format *, qk_type x, bint has_zero_point)
 
 cdef extern from "qkernels/core.h" nogil:
     ctypedef struct qk_core:
@@ -193,6 +223,9 @@ cdef extern from "qkernels/core.h" nogil:
         void (*chain_store)(qk_chain *, int scale, int zero_point) noexcept nogil
         const char *(*chain_finish)(qk_chain *, const qk_backend *) noexcept nogil
         void (*chain_only_converts)(qk_chain *, const qk_backend *, int scale, int zero_point) noexcept nogil
+        void (*lay_out)(qk_format *) noexcept nogil
+        void (*move_field)(const qk_format *, char *matrix, qk_field_name, ptrdiff_t first_column, qk_plain,
+                           bint inward) noexcept nogil
         qk_matmul_report (*run_matmul)(const qk_runtime *, const qk_matmul *) noexcept nogil
         const qk_step_info *steps
     const qk_core qk_the_core

@@ -9,11 +9,12 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+type Array = NDArray[Any]
+
 ML_DTYPES = ("bfloat16", "int4", "uint4")
 
-# These let us read a bfloat16 tensor, and choose 4-bit parameters, where ml_dtypes is not installed.
+# This lets us read a bfloat16 tensor where ml_dtypes is not installed.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
-INT4_BITS = np.dtype([("int4", np.uint8)])
 
 
 def named_dtype(name: str) -> np.dtype[Any]:
@@ -45,18 +46,18 @@ def _is_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _tensor_view(tensor: Any, name: str) -> NDArray[Any]:
+def _tensor_view(tensor: Any, name: str) -> Array:
     if tensor.is_quantized:
         raise TypeError(f"{name} is a quantized tensor; qkernels.from_torch gives its codes and parameters")
     torch, tensor = sys.modules["torch"], tensor.detach()
     try:
-        view: NDArray[Any] = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        view: Array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be a dense CPU tensor of a supported dtype: {error}") from None
     return view.view(BFLOAT16_BITS) if tensor.dtype == torch.bfloat16 else view
 
 
-def _from_dlpack(x: Any, name: str) -> NDArray[Any]:
+def _from_dlpack(x: Any, name: str) -> Array:
     with suppress(ImportError):
         import ml_dtypes  # noqa: F401  # it teaches NumPy DLPack's bfloat16
     try:
@@ -68,7 +69,7 @@ def _from_dlpack(x: Any, name: str) -> NDArray[Any]:
         ) from None
 
 
-def distinct_values(array: NDArray[Any]) -> NDArray[Any]:
+def distinct_values(array: Array) -> Array:
     """A view without the repeats of broadcasting, which can take hours to scan although they use no memory."""
     if array.flags.forc:
         return array
@@ -79,7 +80,7 @@ def distinct_values(array: NDArray[Any]) -> NDArray[Any]:
     return once.copy() if overlaps_itself else once
 
 
-def to_array(x: Any, name: str) -> NDArray[Any]:
+def to_array(x: Any, name: str) -> Array:
     """Shares memory with `x` wherever it has any."""
     if isinstance(x, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
         raise TypeError(f"{name} is a masked array, whose mask would be lost; pass {name}.filled(value)")
@@ -96,7 +97,7 @@ def to_array(x: Any, name: str) -> NDArray[Any]:
     return array
 
 
-def _own_memory(out: Any) -> NDArray[Any]:
+def _own_memory(out: Any) -> Array:
     """Through DLPack or the buffer protocol. `__array__` does not promise to share memory."""
     if hasattr(out, "__dlpack__"):
         return _from_dlpack(out, "out")
@@ -105,7 +106,7 @@ def _own_memory(out: Any) -> NDArray[Any]:
     raise TypeError(f"out is a {type(out).__name__}; it must be a writable array, tensor or buffer")
 
 
-def to_writable_array(out: Any) -> NDArray[Any]:
+def to_writable_array(out: Any) -> Array:
     if _is_tensor(out) and out.requires_grad:
         raise ValueError("out is a tensor that requires grad; pass out.detach()")
     if isinstance(out, np.ndarray) or _is_tensor(out):
@@ -132,7 +133,7 @@ def is_python_integers(x: Any) -> bool:
     return isinstance(x, int | range)
 
 
-def to_codes(x: Any, name: str, preferred: tuple[str, ...] = ("int8", "uint8"), including: int = 0) -> NDArray[Any]:
+def to_codes(x: Any, name: str, preferred: tuple[str, ...] = ("int8", "uint8"), including: int = 0) -> Array:
     """As `to_array`, but Python integers, which have no dtype, take the first preferred one that holds them."""
     array = to_array(x, name)
     if not isinstance(x, int | list | tuple | range) or array.dtype != np.int64:

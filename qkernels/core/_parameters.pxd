@@ -1,6 +1,6 @@
 from libc.stdint cimport int64_t
 
-from qkernels.core._c cimport qk_type
+from qkernels.core._c cimport qk_range, qk_type
 from qkernels.core._call cimport Call
 
 
@@ -10,3 +10,4 @@ cdef int bounded_integers(Call call, x, str name, int64_t low, int64_t high, bin
 cdef int check_belongs_to(Call call, int first_slot, int owner) except -1
 cdef int check_grouping(Call call) except -1
 cdef int check_not_enlarging(Call call) except -1
+cdef qk_range checked_code_range(code_range, qk_type code) except *

@@ -4,9 +4,9 @@ cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport INT32_MAX
 
-from qkernels.core._arrays cimport as_array, as_tuple, element_type, integer_range, scan, type_name
+from qkernels.core._arrays cimport as_array, as_index, as_tuple, element_type, integer_range, scan, type_name
 from qkernels.core._c cimport (QK_NO_SLOT, QK_NO_TYPE, qk_array, qk_ceil_div, qk_chain_is_constant, qk_is_float, qk_job,
-                               qk_range, qk_type_range)
+                               qk_type_range)
 from qkernels.core._call cimport is_single
 from qkernels.core._runtime cimport core
 
@@ -179,3 +179,13 @@ cdef int zero_point(Call call, x, str name, qk_type tensor) except -1:
     cdef qk_range allowed = qk_type_range(tensor)
     cdef int slot = bounded_integers(call, x, name, allowed.low, allowed.high, True, REASONS[tensor])
     return slot if call.chain.ranges[slot].low or call.chain.ranges[slot].high else QK_NO_SLOT
+
+
+cdef qk_range checked_code_range(code_range, qk_type code) except *:
+    cdef qk_range whole = qk_type_range(code)
+    if code_range is None:
+        return whole
+    if not isinstance(code_range, (tuple, list, cnp.ndarray)) or np.shape(code_range) != (2,):
+        raise TypeError(f"code_range is {code_range!r}; it must be a pair of integers, (low, high)")
+    low = as_index(code_range[0], "code_range[0]", whole.low, whole.high - 2)
+    return qk_range(low, as_index(code_range[1], "code_range[1]", low + 2, whole.high))

@@ -1,9 +1,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from numpy.typing import NDArray
+from qkernels.core._interop import Array as Array
 
-type Array = NDArray[Any]
 type Operand = Any  # an array, tensor, buffer, list or scalar
 type DType = Any  # a NumPy, ml_dtypes or torch dtype, or its name
 type Step = str | tuple[Any, ...] | list[Any]

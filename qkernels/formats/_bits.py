@@ -1,41 +1,42 @@
 """Small integers packed into bytes and words, the first in the lowest bits."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from qkernels.core._interop import to_array
+from qkernels.core._interop import Array
 from qkernels.ops._elementwise import binary
-from qkernels.weights._packing import Array
+from qkernels.weights._bit_streams import unpack_bits
 
-
-def fields(packed: Array, bits: int, axis: int = -1) -> Array:
-    """The `bits`-wide fields of uint8, along a new axis at the negative position `axis`."""
-    if bits == 8:
-        return np.expand_dims(packed, axis)
-    shifts = np.arange(0, 8, bits, dtype=np.uint8).reshape(-1, *[1] * (-1 - axis))
-    source = np.expand_dims(packed, axis)
-    out = np.empty(np.broadcast_shapes(source.shape, shifts.shape), np.uint8)
-    binary("shr", source, shifts, post_ops=[("and", (1 << bits) - 1)], out=out)
-    return out
+BYTE_BITS = 8
 
 
 def merge_last(x: Array, axes: int = 2) -> Array:
     return x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:]))
 
 
-def unpack_last_axis(packed: Array, bits: int) -> Array:
-    """The fields of bytes or words, in order along the last axis."""
+def unpack_rows(packed: Array, bits: int, count: int | None = None) -> Array:
+    """The first `count` fields, or all, of each row of bytes or words. A field may straddle two of those."""
     little_endian = np.ascontiguousarray(packed, packed.dtype.newbyteorder("<"))
-    return merge_last(fields(little_endian.view(np.uint8), bits))
+    data = little_endian.view(np.uint8)
+    if count is None:
+        count = data.shape[-1] * BYTE_BITS // bits
+    return unpack_bits(data, bits, count)
 
 
-def checked(x: Any, name: str, dtypes: tuple[str, ...], shape: tuple[int, ...] | None = None) -> Array:
-    """An array with one of the dtypes, or any float type if there are none, and with this shape or flat."""
-    array = to_array(x, name)
-    if not (array.dtype.name in dtypes if dtypes else "float" in str(array.dtype.descr[0][0] or array.dtype.name)):
-        raise TypeError(f"{name} has dtype {array.dtype}; it must be {' or '.join(dtypes) or 'a float type'}")
-    if shape is not None and array.shape not in (shape, (math.prod(shape),)):
-        raise ValueError(f"{name} has shape {array.shape}; it must be {shape}")
-    return array if shape is None else array.reshape(shape)
+def unpack_stripes(packed: Array, bits: int, stripe: int) -> Array:
+    """The fields of each row of bytes, where each `stripe` bytes hold that many consecutive fields in their lowest
+    bits, the next ones above those, and so on."""
+    rows, length = packed.shape
+    stripes = packed.reshape(rows, length // stripe, 1, stripe)
+    shifts = np.arange(0, BYTE_BITS, bits, dtype=np.uint8)[:, None]
+    mask = (1 << bits) - 1
+    fields = np.empty((rows, length // stripe, len(shifts), stripe), np.uint8)
+    binary("shr", stripes, shifts, post_ops=[("and", mask)], out=fields)
+    return merge_last(fields, 3)
+
+
+def join_bits(low: Array, high: Array, low_bits: int) -> Array:
+    """Puts `high` above the `low_bits` bits of `low`, in place."""
+    binary("mul", high, 1 << low_bits, post_ops=[("add", low)], out=low)
+    return low

@@ -1,116 +1,105 @@
-"""GGUF's block formats. A block runs along K; each decoder takes an array of blocks and returns arrays per block."""
+"""from_gguf: the checks on a tensor, and the way from its blocks to packed weights."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
+from qkernels.core._interop import Array
 from qkernels.core._runtime import composite
-from qkernels.formats._bits import fields, merge_last
-from qkernels.ops._elementwise import binary
-from qkernels.weights._pack_weights import pack_weights
-from qkernels.weights._packing import Array
+from qkernels.formats import _gguf_i_quants, _gguf_k_quants, _gguf_plain
+from qkernels.formats._gguf_format import BlockFormat
+from qkernels.weights._assemble import Factored, assemble_weights
 from qkernels.weights._weights import PackedWeights
 
-
-def _striped(packed: Array, bits: int, stripe: int) -> Array:
-    """Each `stripe` bytes hold `stripe` consecutive elements in their lowest bits, the next ones above, and so on."""
-    return merge_last(fields(packed.reshape(len(packed), packed.shape[-1] // stripe, stripe), bits, -2), 3)
+_FORMATS = _gguf_plain.FORMATS | _gguf_k_quants.FORMATS | _gguf_i_quants.FORMATS
+_MOST_AXES = 4
 
 
-def _join(low: Array, high: Array) -> Array:
-    return binary("mul", high, 16, post_ops=[("add", low)], out=low)
+def _checked_shape(given: Any, title: str) -> tuple[int, ...]:
+    """From GGUF's lengths, of which the first is K, to `(..., K, N)`. A vector is one column."""
+    lengths = np.asarray(given)
+    is_list_of_integers = lengths.ndim == 1 and lengths.dtype.kind in "iu"
+    if not is_list_of_integers or not 1 <= len(lengths) <= _MOST_AXES or lengths.min() < 1:
+        raise ValueError(f"{title} has the shape {lengths.tolist()}; it must be 1 to {_MOST_AXES} positive integers")
+    if not lengths.dtype.isnative:
+        raise ValueError(f"{title} comes from a big-endian file; convert that with gguf-convert-endian")
+    k, *outer = lengths.tolist()
+    n, *batch = outer or [1]
+    return (*reversed(batch), k, n)
 
 
-def _small_codes(blocks: Array) -> Array:
-    low = _striped(blocks["low"], 4, 16)
-    return _join(low, _striped(blocks["high"], 1, 1)) if "high" in (blocks.dtype.names or ()) else low
+def _checked_blocks(given: Any, shape: tuple[int, ...], form: BlockFormat, title: str) -> Array:
+    k = shape[-2]
+    if k % form.block_size:
+        raise ValueError(f"{title} has rows of {k} weights; they must be whole blocks of {form.block_size}")
+    data = np.ascontiguousarray(given)
+    expected_bytes = math.prod(shape) // form.block_size * form.dtype.itemsize
+    if data.nbytes != expected_bytes:
+        raise ValueError(f"{title} has {data.nbytes} bytes; weights of shape {shape} must have {expected_bytes}")
+    return data.reshape(-1).view(np.uint8).view(form.dtype)
 
 
-def _k_codes(blocks: Array) -> Array:
-    low = _striped(blocks["low"], 4, 32)
-    return _join(low, _striped(blocks["high"], 1, 32)) if "high" in (blocks.dtype.names or ()) else low
+def _parameter(
+    decode: Callable[[Array], Array | Factored] | None, blocks: Array, shape: tuple[int, ...]
+) -> Array | Factored | None:
+    """Decodes a scale or an offset, and views its values as `(..., groups, N)`."""
+    *batch, _, n = shape
+
+    def by_column(values: Array) -> Array:
+        return values.reshape(*batch, n, -1).swapaxes(-1, -2) if values.ndim else values
+
+    if decode is None:
+        return None
+    decoded = decode(blocks)
+    if isinstance(decoded, Factored):
+        return Factored(by_column(decoded.outer), by_column(decoded.factors), decoded.kind)
+    return by_column(decoded)
 
 
-def _six_bit_factors(packed: Array, which: int) -> Array:
-    """Eight scales (0) or minima (1). Four are the low bits of their own bytes; the others' top bits sit above those,
-    and their low bits in the last four bytes."""
-    own, shared = packed[:, which], packed[:, 2]  # four bytes at a time
-    words = np.stack([own & 0x3F3F3F3F, (own >> 2 & 0x30303030) | (shared >> 4 * which & 0x0F0F0F0F)], -1)
-    return words.view(np.uint8)
+def _assemble(blocks: Array, shape: tuple[int, ...], form: BlockFormat) -> PackedWeights:
+    k = shape[-2]
+    blocks_per_column = k // form.block_size
 
+    def read_codes(start: int, stop: int) -> Array:
+        codes = form.codes(blocks[start * blocks_per_column : stop * blocks_per_column])
+        return codes.reshape(stop - start, k)
 
-def _scaled(factors: Array, by: Array) -> Array:
-    return binary("mul", factors, by, out_dtype=np.float32)
-
-
-def _decode_k(blocks: Array) -> dict[str, Array]:
-    scale, minimum = (_six_bit_factors(blocks["factors"], which) for which in (0, 1))
-    return {"codes": _k_codes(blocks), "scale": _scaled(scale, blocks["d"]), "offset": -_scaled(minimum, blocks["m"])}
-
-
-def _decode_q6_k(blocks: Array) -> dict[str, Array]:
-    codes = _join(_striped(blocks["low"], 4, 64), _striped(blocks["high"], 2, 32))
-    return {"codes": codes, "scale": _scaled(blocks["factors"], blocks["d"])}
-
-
-def _decode_0(blocks: Array) -> dict[str, Array]:
-    return {"codes": _small_codes(blocks), "scale": blocks["d"]}
-
-
-def _decode_1(blocks: Array) -> dict[str, Array]:
-    return _decode_0(blocks) | {"offset": blocks["m"]}
-
-
-class _Format(NamedTuple):
-    layout: list[tuple[str, str, int]]  # name, dtype and count
-    decode: Callable[[Array], dict[str, Array]]
-    elements: int  # per block
-    bits: int
-    zero_point: int = 0
-    group_size: int = 32
-
-
-_D, _M = ("d", "<f2", 1), ("m", "<f2", 1)
-_FORMATS = {
-    "Q8_0": _Format([_D, ("codes", "i1", 32)], lambda blocks: {"codes": blocks["codes"], "scale": blocks["d"]}, 32, 8),
-    "Q4_0": _Format([_D, ("low", "u1", 16)], _decode_0, 32, 4, 8),
-    "Q4_1": _Format([_D, _M, ("low", "u1", 16)], _decode_1, 32, 4),
-    "Q5_0": _Format([_D, ("high", "u1", 4), ("low", "u1", 16)], _decode_0, 32, 8, 16),
-    "Q5_1": _Format([_D, _M, ("high", "u1", 4), ("low", "u1", 16)], _decode_1, 32, 8),
-    "Q4_K": _Format([_D, _M, ("factors", "<u4", 3), ("low", "u1", 128)], _decode_k, 256, 4),
-    "Q5_K": _Format([_D, _M, ("factors", "<u4", 3), ("high", "u1", 32), ("low", "u1", 128)], _decode_k, 256, 8),
-    "Q6_K": _Format([("low", "u1", 128), ("high", "u1", 64), ("factors", "i1", 16), _D], _decode_q6_k, 256, 8, 32, 16),
-}
+    return assemble_weights(
+        shape,
+        read_codes,
+        code_type=form.code_type,
+        group_size=form.group_size,
+        scale=_parameter(form.scale, blocks, shape),
+        zero_point=form.zero_point,
+        offset=_parameter(form.offset, blocks, shape),
+        codebook=form.codebook() if form.codebook else None,
+    )
 
 
 @composite
 def from_gguf(tensor: Any) -> PackedWeights:
-    """Import a `gguf.ReaderTensor` of type Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K or Q6_K, without loss.
+    """Import a `gguf.ReaderTensor` of any quantized type that `gguf` decodes, or of F16 or BF16, without loss.
 
-    A layer's tensor becomes weights of shape `(in_features, out_features)`.
+    A layer's tensor becomes weights of shape `(in_features, out_features)`, and a tensor of experts has a batch axis.
 
     >>> tensors = {t.name: t for t in gguf.GGUFReader("model.gguf").tensors}  # doctest: +SKIP
     >>> w = qk.from_gguf(tensors["blk.0.attn_q.weight"])  # doctest: +SKIP
     """
     if not all(hasattr(tensor, name) for name in ("tensor_type", "shape", "data")):
         raise TypeError(f"tensor is a {type(tensor).__name__}; it must be one of a gguf.GGUFReader's tensors")
-    kind, dims = getattr(tensor.tensor_type, "name", tensor.tensor_type), np.asarray(tensor.shape)
+    title = f"tensor {tensor.name!r}" if hasattr(tensor, "name") else "tensor"
+    kind = str(getattr(tensor.tensor_type, "name", tensor.tensor_type))
     if kind not in _FORMATS:
         raise ValueError(
-            f"tensor has type {kind}; it must be one of {', '.join(_FORMATS)} (quantize_weights takes floats)"
+            f"{title} has type {kind}; it must be one of {', '.join(_FORMATS)} (quantize_weights takes floats)"
         )
-    if dims.ndim != 1 or dims.dtype.kind not in "iu":
-        raise ValueError(f"tensor has the shape {dims.tolist()}; it must be a list of integers")
-    if not dims.dtype.isnative:
-        raise ValueError("tensor comes from a big-endian file; convert that with gguf-convert-endian")
-    form, data = _FORMATS[kind], np.ascontiguousarray(tensor.data)
-    block = np.dtype([(name, dtype, (count,)) for name, dtype, count in form.layout])
-    k, *outer = (int(length) for length in (*dims, *[1] * (2 - len(dims))))
-    leading = tuple(reversed(outer))
-    if min(k, *outer) < 1 or k % form.elements or data.nbytes * form.elements != k * math.prod(outer) * block.itemsize:
-        raise ValueError(f"tensor has {data.nbytes} bytes, which are not the {kind} blocks of shape {dims.tolist()}")
-    decoded = form.decode(data.reshape(-1).view(np.uint8).view(block))
-    parts: dict[str, Any] = {name: part.reshape(*leading, -1).swapaxes(-1, -2) for name, part in decoded.items()}
-    return pack_weights(**parts, zero_point=form.zero_point, bits=form.bits, group_size=form.group_size)
+    form = _FORMATS[kind]
+    title = f"{title} of type {kind}"
+    shape = _checked_shape(tensor.shape, title)
+    blocks = _checked_blocks(tensor.data, shape, form, title)
+    try:
+        return _assemble(blocks, shape, form)
+    except ValueError as error:
+        raise ValueError(f"{title} has a malformed block: {error}") from None

@@ -6,25 +6,30 @@ Pickles name `from_record` in this module, so it must stay here.
 import copyreg
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
+from qkernels.core._interop import Array
 from qkernels.core._runtime import composite
-from qkernels.formats._bits import unpack_last_axis
 from qkernels.formats._blocks import Produced, Source, Stored
 from qkernels.formats._container import Entry, from_pickled, to_pickled
 from qkernels.formats._safetensors import is_list_of_counts
 from qkernels.ops._elementwise import binary
-from qkernels.weights import _packing as packing
-from qkernels.weights._pack_weights import MOST_AXES, assemble_weights, check_bits_and_groups
-from qkernels.weights._packing import Array
-from qkernels.weights._weights import PackedWeights, Parameter
+from qkernels.weights._assemble import assemble_weights
+from qkernels.weights._bit_streams import pack_bits, unpack_bits
+from qkernels.weights._code_types import CODE_TYPES, CodeType
+from qkernels.weights._contents import Contents, column_blocks
+from qkernels.weights._fields import Factored, FactorKind
+from qkernels.weights._pack_weights import MOST_AXES, check_group_size
+from qkernels.weights._weights import PackedWeights
+
+_FACTOR_KINDS: tuple[FactorKind, ...] = get_args(FactorKind.__value__)
+_FACTOR_ARRAYS = {f"{name}_{kind}": (name, kind) for name in ("scale", "offset") for kind in _FACTOR_KINDS}
 
 # For each format version, the arrays that weights may have.
 _FIRST_ARRAYS = {"codes", "scale", "zero_point", "offset", "group_index"}
-_ARRAYS = {1: _FIRST_ARRAYS, 2: _FIRST_ARRAYS}
-_BITS = {"int8": 8, "uint8": 8, "int4": 4, "uint4": 4}
+_ARRAYS = {1: _FIRST_ARRAYS, 2: {*_FIRST_ARRAYS, "codebook", *_FACTOR_ARRAYS}}
 
 
 def _codes_shape(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
@@ -32,59 +37,55 @@ def _codes_shape(shape: tuple[int, ...], bits: int) -> tuple[int, ...]:
     return (*batch, n, -(-k * bits // 8))
 
 
-def _encode_codes(codes: Array, bits: int) -> Array:
-    """From codes to bytes, along the last axis."""
-    unsigned = codes.view(np.uint8)
-    if bits == 8:
-        return unsigned
-    earlier = unsigned[..., ::2]
-    later = unsigned[..., 1::2]
-    pairs = np.empty(earlier.shape, np.uint8)
-    binary("and", earlier, 15, out=pairs)
-    whole_pairs = pairs[..., : later.shape[-1]]
-    binary("and", later, 15, post_ops=[("shl", 4), ("or", whole_pairs)], out=whole_pairs)
-    return pairs
+def _code_blocks(contents: Contents) -> Iterator[Array]:
+    bits = contents.code_type.bits
+    for start, stop in column_blocks(contents.shape):
+        codes = contents.sheets.read_codes(start, stop)
+        yield pack_bits(codes, bits) if bits < 8 else codes.view(np.uint8)
 
 
-def _decode_codes(data: Array, k: int, bits: int, signed: bool) -> Array:
-    """The reverse of `_encode_codes`."""
-    codes = unpack_last_axis(data, bits)[..., :k]
-    if not signed:
-        return codes
-    if bits < 8:
-        sign_bit = 1 << bits - 1
+def _read_codes(stored: Stored, k: int, code_type: CodeType, start: int, stop: int) -> Array:
+    column_bytes = stored.shape[-1]
+    data = stored.read(start * column_bytes, stop * column_bytes).reshape(-1, column_bytes)
+    if code_type.bits >= 8:
+        return np.ascontiguousarray(data).view(f"u{code_type.bits // 8}")
+    codes = unpack_bits(data, code_type.bits, k)
+    if sign_bit := code_type.bias:
         binary("xor", codes, sign_bit, post_ops=[("sub", sign_bit)], out=codes.view(np.int8))
-    return codes.view(np.int8)
+    return codes
 
 
-def _code_blocks(w: PackedWeights) -> Iterator[Array]:
-    for codes in w._column_blocks():
-        yield _encode_codes(codes, w.bits)
+def _field(contents: Contents, name: str) -> Source:
+    dtype = contents.field(name, slice(0)).dtype
+    return Produced(dtype, contents.field_shapes[name], lambda: [contents.field(name)])
 
 
-def _real_parameter(parameter: Parameter) -> Produced:
-    return Produced(parameter.packed.dtype, parameter.shape, parameter.blocks)
-
-
-def _zero_points(w: PackedWeights) -> Source:
-    if w._zero is None:
-        return Stored.of(w._zero_point(0))
-    stored = w._zero
-    return Produced(w._zero_point(0).dtype, stored.shape, lambda: map(w._zero_point, stored.blocks()))
+def _real_arrays(contents: Contents, name: str) -> dict[str, Source]:
+    arrays = {name: _field(contents, name)} if name in contents.field_shapes else {}
+    if kind := contents.field_kinds.get(f"{name}_factors"):
+        arrays[f"{name}_{kind}"] = _field(contents, f"{name}_factors")
+    return arrays
 
 
 def to_entry(w: PackedWeights) -> Entry[Source]:
     """Nothing is unpacked until the entry's arrays are asked for their blocks."""
-    arrays: dict[str, Source] = {}
-    arrays["codes"] = Produced(np.dtype(np.uint8), _codes_shape(w.shape, w.bits), partial(_code_blocks, w))
-    if w._scale is not None:
-        arrays["scale"] = _real_parameter(w._scale)
-    arrays["zero_point"] = _zero_points(w)
-    if w._offset is not None:
-        arrays["offset"] = _real_parameter(w._offset)
-    if w._order is not None:
-        arrays["group_index"] = Produced(np.dtype(np.int32), w._order.shape, lambda: [w._group_index()])
-    return Entry({"shape": list(w.shape), "type": w._code_type, "group_size": w.group_size}, arrays)
+    contents = w._contents
+    codes = Produced(np.dtype(np.uint8), _codes_shape(w.shape, w.bits), partial(_code_blocks, contents))
+    zeros_shape = contents.field_shapes.get("zero_point", ())
+    zeros = Produced(contents.code_type.integer_dtype, zeros_shape, lambda: [contents.zero_point()])
+    arrays = {
+        "codes": codes,
+        **_real_arrays(contents, "scale"),
+        "zero_point": zeros,
+        **_real_arrays(contents, "offset"),
+    }
+    if contents.sheets.order is not None:
+        arrays["group_index"] = Produced(
+            np.dtype(np.int32), w.shape[-2:-1], lambda: [np.asarray(contents.group_index())]
+        )
+    if contents.codebook is not None:
+        arrays["codebook"] = Stored.of(contents.codebook)
+    return Entry({"shape": list(w.shape), "type": contents.code_type.name, "group_size": w.group_size}, arrays)
 
 
 def _describes_weights(version: int, entry: Entry[Stored]) -> bool:
@@ -92,42 +93,34 @@ def _describes_weights(version: int, entry: Entry[Stored]) -> bool:
     if set(header) != {"shape", "type", "group_size"}:
         return False
     has_shape = is_list_of_counts(header["shape"]) and 2 <= len(header["shape"]) <= MOST_AXES
-    has_type = isinstance(header["type"], str) and header["type"] in _BITS
+    has_type = isinstance(header["type"], str) and header["type"] in CODE_TYPES
     has_arrays = "codes" in entry.arrays and set(entry.arrays) <= _ARRAYS[version]
     return has_shape and has_type and has_arrays
 
 
-def _pack_stored_codes(
-    stored: Stored, shape: tuple[int, ...], bits: int, signed: bool, lanes: Array, order: Array | None
-) -> None:
-    k = shape[-2]
-    column_bytes = stored.shape[-1]
-    start = 0
-    for block, matrices, columns in packing.column_blocks(lanes, shape):
-        stop = start + matrices * columns * column_bytes
-        data = stored.read(start, stop).reshape(matrices, columns, column_bytes)
-        codes = _decode_codes(data, k, bits, signed)
-        in_packed_order = codes if order is None else codes.take(order, -1)
-        packing.write_codes(in_packed_order.swapaxes(-1, -2), block, bits)
-        start = stop
+def _read_parameters(entry: Entry[Stored]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {name: array.whole() for name, array in entry.arrays.items() if name != "codes"}
+    for factors, (name, kind) in _FACTOR_ARRAYS.items():
+        if factors in parameters:
+            parameters[name] = Factored(parameters.get(name, 1.0), parameters.pop(factors), kind)
+    return parameters
 
 
 def from_entry(version: int, entry: Entry[Stored]) -> PackedWeights:
     if not _describes_weights(version, entry):
         raise ValueError(f"the header {entry.header!r:.200} with {list(entry.arrays)} does not describe packed weights")
     shape = tuple(entry.header["shape"])
-    bits = _BITS[entry.header["type"]]
-    signed = not entry.header["type"].startswith("u")
+    code_type = CODE_TYPES[entry.header["type"]]
     codes = entry.arrays["codes"]
-    if codes.dtype != np.uint8 or codes.shape != _codes_shape(shape, bits):
-        raise ValueError(
-            f"codes has shape {codes.shape} and dtype {codes.dtype}; it must be {_codes_shape(shape, bits)} and uint8"
-        )
-    parameters = {name: array.whole() for name, array in entry.arrays.items() if name != "codes"}
-    write_codes = partial(_pack_stored_codes, codes, shape, bits, signed)
+    wanted = _codes_shape(shape, code_type.bits)
+    if codes.dtype != np.uint8 or codes.shape != wanted:
+        raise ValueError(f"codes has shape {codes.shape} and dtype {codes.dtype}; it must be {wanted} and uint8")
+    read_codes = partial(_read_codes, codes, shape[-2], code_type)
     try:
-        _, group_size = check_bits_and_groups(bits, entry.header["group_size"])
-        return assemble_weights(shape, write_codes, bits=bits, signed=signed, group_size=group_size, **parameters)
+        group_size = check_group_size(entry.header["group_size"])
+        return assemble_weights(
+            shape, read_codes, code_type=code_type.name, group_size=group_size, **_read_parameters(entry)
+        )
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from None
 

@@ -5,8 +5,9 @@ from libc.stddef cimport ptrdiff_t
 
 from qkernels.core._arrays cimport as_array, as_dtype, describe, new_array, result_type, run_job, type_dtype
 from qkernels.core._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_ceil_div, qk_extremes, qk_is_float, qk_job,
-                               qk_job_size, qk_size, qk_threads_for, qk_type)
+                               qk_job_size, qk_range, qk_size, qk_threads_for, qk_type)
 from qkernels.core._call cimport Call, Frame, begin
+from qkernels.core._parameters cimport checked_code_range
 
 import numpy as np
 
@@ -70,10 +71,11 @@ cdef int reduce_outer_axes(Call call, qk_array *x) except -1:
     return threads
 
 
-def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None):
+def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None, code_range=None):
     """Return the `(scale, zero_point)` that fit the range of `x`, widened to include 0, into `dtype`.
 
-    There is one pair for the tensor, one per index of `axis`, or one per group, as `quantize` takes them.
+    There is one pair for the tensor, one per index of `axis`, or one per group, as `quantize` takes them. A
+    `code_range` of `(low, high)` narrows the codes.
 
     >>> qk.choose_qparams([-1.0, 126.5], np.uint8)
     (np.float32(0.5), np.uint8(2))
@@ -85,6 +87,7 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     cdef qk_type code = result_type(code_dtype, "dtype")
     if qk_is_float(code) or code == QK_BOOL or qk_size(code) > 2:
         raise TypeError(f"dtype is {code_dtype}; it must be int8, uint8, int16, uint16, int4 or uint4")
+    cdef qk_range codes = checked_code_range(code_range, code)
     if isinstance(symmetric, cnp.ndarray) and symmetric.size != 1:
         raise ValueError(f"symmetric has shape {symmetric.shape}; it must be True or False")
     call.operand(as_array(x, "x"), "x")
@@ -107,7 +110,8 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     cdef qk_extremes found
     cdef int threads = 1 if job.group_size or call.axis < 0 else reduce_outer_axes(call, &values)
     threads = max(threads, find_extremes(call, values, &layout, &found))
-    if not call.runtime.backend.reduce.fit_ranges(&found, code, symmetric, <float *>scales.data, zero_points.data):
+    if not call.runtime.backend.reduce.fit_ranges(&found, code, codes, symmetric, <float *>scales.data,
+                                                  zero_points.data):
         raise ValueError("x holds NaN or inf in float32; its range must be finite")
 
     if job.group_size:

@@ -132,3 +132,13 @@ def test_more_than_2_to_the_31_elements():
     out[-1] = 100
     qk.ele_qadd(out, out, 1, 1, 1, out=out)
     assert (out[:-1].min(), out[:-1].max(), out[-1]) == (8, 8, 127)
+
+
+def test_a_lookup_without_a_table_restarts_at_each_plane(backend):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-100, 100, (200, 5, 2051), np.int8)
+    columns = rng.uniform(0.5, 1, 2051).astype(np.float32)
+    rows = rng.uniform(0.5, 1, (5, 1)).astype(np.float32)
+    qk.set_num_threads(1)
+    got = qk.binary("mul", x, columns, post_ops=[("mul", rows)], out_dtype=np.int8)
+    assert_same(got, np.rint(x * columns * rows).astype(np.int8))

@@ -1,13 +1,17 @@
 """Seeded random matmuls against the reference: exact where that is promised, and else within the bounds."""
 
+import pickle
+
+import ml_dtypes
 import numpy as np
 import reference as ref
 from random_weights import random_problem, random_sizes, random_weights
-from support import FLOATS, INTEGERS, assert_same, broadcast_part, cases, pick, scattered, values
+from support import FLOATS, INTEGERS, assert_same, broadcast_part, cases, draw_machine, pick, scattered, values
 
 import qkernels as qk
 
 COMPUTE = ["f32", "int16", "bf16", "int8"]
+INTEGER_ACTIVATIONS = [np.int8, np.int8, np.uint8, np.uint8, np.int16, ml_dtypes.int4, ml_dtypes.uint4]
 
 
 def product_of(x, w):
@@ -30,8 +34,8 @@ def test_float_products_meet_their_bounds(matmul_backend):
 def test_integer_products_are_exact(matmul_backend):
     for index, rng in cases(300, "exact"):
         shape, parts, packed = random_problem(rng, single_sum=True)
-        dtype, per_row = pick(rng, [np.int8, np.uint8]), (*shape[:-1], 1)
-        x, zero_point = values(rng, shape, dtype), values(rng, pick(rng, [(), per_row]), dtype) * pick(rng, [0, 1])
+        dtype, per_row = pick(rng, INTEGER_ACTIVATIONS), (*shape[:-1], 1)
+        x, zero_point = values(rng, shape, dtype), pick(rng, [0, values(rng, pick(rng, [(), per_row]), dtype)])
         x_scale = pick(rng, [None, np.float32(0.03), rng.random(per_row, np.float32)])
         centred = ref.weights(**parts | {"scale": None})[0].astype(np.int64)
         exact = product_of(ref.lanes(x) - ref.lanes(zero_point), centred)
@@ -50,13 +54,46 @@ def test_integer_products_are_exact(matmul_backend):
 def test_integers_with_grouped_scales_meet_the_float_bound(matmul_backend):
     for index, rng in cases(100, "grouped"):
         shape, parts, packed = random_problem(rng)
-        dtype = pick(rng, [np.int8, np.uint8])
-        x = values(rng, shape, dtype)
+        x = values(rng, shape, pick(rng, INTEGER_ACTIVATIONS))
         zero_point = pick(rng, [0, x[..., :1]])
-        real = (ref.lanes(x) - ref.lanes(zero_point)) * 0.25
+        k = shape[-1]
+        size = pick(rng, [k, k, 5, 8, 32, 48, 256])
+        x_scale = rng.uniform(0.1, 2, (*shape[:-1], -(-k // size))).astype(np.float32)
+        real = (ref.lanes(x) - ref.lanes(zero_point)) * ref.ungroup(x_scale, k, -1, size).astype(np.float64)
         w, magnitudes = ref.weights(**parts)
-        error = np.abs(qk.matmul(x, packed, x_scale=0.25, x_zero_point=zero_point) - product_of(real, w))
+        got = qk.matmul(x, packed, x_scale=scattered(rng, x_scale), x_group_size=size, x_zero_point=zero_point)
+        error = np.abs(got - product_of(real, w))
         assert (error <= product_of(ref.slack(real), magnitudes)).all(), f"case {index}"
+
+
+def test_plain_arrays_multiply_as_in_numpy(matmul_backend):
+    for index, rng in cases(200, "plain"):
+        m, k, n = random_sizes(rng)
+        batch = pick(rng, [(), (), (3,), (2, 1), (70,)]) if m * k * n < 3e4 else ()
+        w = values(rng, pick(rng, [(*batch, k, n)] * 5 + [(k,)]), pick(rng, [np.int8, np.uint8]))
+        w = pick(rng, [w, scattered(rng, w), np.ascontiguousarray(w.mT).mT if w.ndim > 1 else w])
+        x = values(rng, (*pick(rng, [(), batch]), m, k), pick(rng, INTEGER_ACTIVATIONS))
+        zero_point = pick(rng, [0, x.flat[0], x[..., :1]])
+        draw_machine(rng)
+        want = ref.saturate((ref.lanes(x) - ref.lanes(zero_point)) @ ref.lanes(w)).astype(np.int32)
+        assert_same(qk.matmul(x, w, x_zero_point=zero_point), want, f"case {index}")
+        floats = rng.standard_normal(x.shape, np.float32)
+        error = np.abs(qk.matmul(floats, w) - floats.astype(np.float64) @ w)
+        assert (error <= ref.slack(floats) @ np.abs(w.astype(np.float64))).all(), f"case {index}"
+
+
+def test_parts_of_weights_hold_the_same_values(backend):
+    for index, rng in cases(100, "parts"):
+        _, _, packed = random_problem(rng)
+        whole = packed.dequantize()
+        start, stop = sorted(rng.integers(0, packed.shape[-1] + 1, 2))
+        parts = [packed[..., :start], packed[..., start:stop], packed[..., stop:]]
+        assert_same(parts[1].dequantize(), whole[..., start:stop], f"case {index}")
+        assert qk.concatenate(parts) == packed, f"case {index}"
+        assert pickle.loads(pickle.dumps(parts[1])) == parts[1], f"case {index}"
+        if len(packed.shape) > 2:
+            assert_same(packed[-1].dequantize(), whole[-1], f"case {index}")
+            assert qk.pack_weights(**packed[-1].unpack()) == packed[-1], f"case {index}"
 
 
 def test_a_row_does_not_depend_on_the_others(matmul_backend):
@@ -108,9 +145,8 @@ def test_weights_come_back_out(backend):
         def spread(p, k=k, parts=parts):
             return ref.ungroup(p, k, -2, parts["group_size"]) if np.ndim(p) > 1 and p.shape[-2] > 1 else p
 
-        want = ref.load(
-            parts["codes"], spread(1 if parts["scale"] is None else parts["scale"]), spread(parts["zero_point"])
-        )
+        codes = ref.f32(parts["codebook"])[parts["codes"]] if "codebook" in parts else parts["codes"]
+        want = ref.load(codes, spread(1 if parts["scale"] is None else parts["scale"]), spread(parts["zero_point"]))
         want = want if parts["offset"] is None else want + spread(parts["offset"])
         assert_same(packed.dequantize(), want, f"case {index}")
         columns = rng.integers(-n, n, rng.integers(5))

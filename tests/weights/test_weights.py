@@ -186,9 +186,8 @@ def test_trace_names_the_kernel_and_says_why(matmul_backend):
     assert plain.shapes == ((2, 64), (64, 3), (2, 3))
     assert (halves.kernel == "bf16_w4_packed") == (matmul_backend == "avx512_bf16") == (not halves.reason)
     assert (odd.kernel, "group_size" in odd.reason) == ("f32_w8_expanded", True)
-    assert copied.copied_bytes == x.nbytes + 64 * 3
+    assert copied.copied_bytes == x.nbytes
     assert "strided" in copied.reason
-    assert "pack_weights" in copied.reason
 
 
 @pytest.mark.parametrize("compute", NORMS)

@@ -65,6 +65,13 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return found;
 }
 
+// A selection looks only at the top bit of its mask.
+QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) {
+  const vi32 low = permute(v_load(table), index);
+  const vi32 high = permute(v_load((const char *)table + VBYTES), index);
+  return v_select((vi32)((vu32)index << 28), high, low);
+}
+
 // Half of each lane makes way for the exponent, so that one shuffle finishes each byte.
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const native exponents = (native)v_int(0x4b004b00);

@@ -149,6 +149,8 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 }
 #endif
 
+QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) { return permute(v_load(table), index); }
+
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = each_16_bytes(which, which + 4, which + 8, which + 12);
   if (which == 0) return (vf32)_mm512_mask_blend_epi8(0x1111111111111111, (native)v_float(0x1p23f), (native)v);

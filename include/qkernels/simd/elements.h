@@ -8,6 +8,22 @@
     (vi32) __builtin_convertvector(wide, vector); \
   })
 
+// A float of 8 bits or fewer, with a sign bit above these.
+typedef struct {
+  int exponent_bits, mantissa_bits;
+} small_float;
+
+// For codes that stand for finite values.
+QK_INLINE vf32 decode_small_float(vi32 codes, small_float type) {
+  const int magnitude_bits = type.exponent_bits + type.mantissa_bits;
+  const int bias = (1 << (type.exponent_bits - 1)) - 1;
+  const vi32 magnitude = codes & ((1 << magnitude_bits) - 1);
+  const vi32 normal = (magnitude << (23 - type.mantissa_bits)) + ((127 - bias) << 23);
+  const vf32 subnormal = v_to_float(magnitude) * (vf32)v_int((128 - bias - type.mantissa_bits) << 23);
+  const vi32 sign = (vi32)((vu32)codes << (31 - magnitude_bits)) & INT32_MIN;
+  return (vf32)(v_select(magnitude < 1 << type.mantissa_bits, (vi32)subnormal, normal) | sign);
+}
+
 // LANES elements as int32 or, for a float type, as the bits of float32.
 QK_INLINE vi32 load_lanes(const void *from, qk_type type) {
   switch (type) {

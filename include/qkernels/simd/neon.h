@@ -105,6 +105,13 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return found;
 }
 
+QK_INLINE vi32 v_shuffle_bytes(vi32 table, vi32 index) { return NEON2(vqtbl1q_u8, uint8x16_t, table, index); }
+
+QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) {
+  const vi32 byte_indices = (index & 15) * 0x04040404 + 0x03020100;
+  return (vi32)vqtbl4q_u8(vld1q_u8_x4(table), (uint8x16_t)byte_indices);
+}
+
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = (vi32){0, 4, 8, 12} + (which - 256);  // the other three bytes are out of range
   return *earlier = (vf32)vqtbx1q_u8((uint8x16_t)*earlier, (uint8x16_t)v, (uint8x16_t)from);

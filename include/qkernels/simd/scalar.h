@@ -165,6 +165,16 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
   return v_load(bytes);
 }
 
+// Each byte, which is below 16, as an index into the same 16 bytes of `table`.
+QK_INLINE vi32 v_shuffle_bytes(vi32 table, vi32 index) { return v_lookup((const uint8_t *)&table, index); }
+
+// The low four bits of each lane, as an index into a table of 16 lanes.
+QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) {
+  int32_t lanes[LANES];
+  for (int i = 0; i < LANES; i++) memcpy(&lanes[i], (const int32_t *)table + (index[i] & 15), sizeof(int32_t));
+  return v_load(lanes);
+}
+
 // Byte `which` of each lane, plus 2^23. `earlier` starts as 2^23; an ISA may overwrite its low bytes to save a copy.
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   return (vf32)((v >> 8 * which & 0xff) | 0x4b000000);

@@ -18,6 +18,8 @@ QK_INLINE vf32 v_at_most(vf32 v, vf32 high) { return MM(min_ps)(high, v); }
 #define ROUND_FAILS_TO_LOWEST
 QK_INLINE vi32 v_round(vf32 v) { return (vi32)MM(cvtps_epi32)(v); }
 
+QK_INLINE vi32 v_shuffle_bytes(vi32 table, vi32 index) { return MM2(shuffle_epi8, table, index); }
+
 QK_INLINE vi32 v_zip_low(vi32 a, vi32 b, int size) {
   if (size == 1) return MM2(unpacklo_epi8, a, b);
   if (size == 2) return MM2(unpacklo_epi16, a, b);

@@ -38,8 +38,11 @@ static void run(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_
   const ptrdiff_t planes = 1 + result.more_planes;
   if (!suits || planes * (shared ? rows * cols : cols) < lookup->shortest) {
     for (ptrdiff_t plane = 0; plane < planes; plane++) {
-      streams[0].data = row_of(&result, plane, 0), streams[lookup->input].data = row_of(&input, plane, 0);
-      lookup->direct(context, streams, rows, cols);
+      qk_stream of_plane[QK_MAX_STREAMS];  // a copy, because a kernel may change its streams
+      memcpy(of_plane, streams, program->streams * sizeof *streams);
+      of_plane[0].data = row_of(&result, plane, 0);
+      of_plane[lookup->input].data = row_of(&input, plane, 0);
+      lookup->direct(context, of_plane, rows, cols);
     }
     return;
   }

@@ -1,6 +1,6 @@
 #include "qkernels/simd/avx2.h"
 #include "x86.inc"
-#include "tile.inc"
+#include "kernel.inc"
 
 ENGINE(qk_avx2_floats, FLOATS)
 ENGINE(qk_avx2_words, WORDS)

@@ -1,7 +1,6 @@
 #include "qkernels/simd/avx512.h"
-#include "nibbles.inc"
 #include "x86.inc"
-#include "tile.inc"
+#include "kernel.inc"
 
 ENGINE(qk_avx512_floats, FLOATS)
 ENGINE(qk_avx512_words, WORDS)

@@ -29,14 +29,24 @@ static ptrdiff_t even_rows_from(const qk_matmul_task *task, qk_row_spacing spaci
   return QK_MIN(task->rows - row, spacing.even - (task->first_row + row) % spacing.even);
 }
 
-bool qk_sum_in_result(qk_matmul_task *task, qk_row_spacing spacing) {
-  const qk_matmul *matmul = task->matmul;
+// Whether the chain would only copy the totals into dense rows.
+static bool copies_rows(const qk_schedule *schedule) {
+  const qk_matmul *matmul = schedule->matmul;
   const qk_array *result = &matmul->chain->operands[0];
-  if (!matmul->only_copies || has_long_sums(matmul)) return false;
-  const bool holds_whole_panels = task->columns % QK_PANEL == 0 && qk_stride(result, 0) == TOTAL_BYTES;
-  if (!holds_whole_panels || result->swapped || even_rows_from(task, spacing, 0) < task->rows) return false;
-  task->totals = result->data + qk_row_offset(task, result, 0, 1) + task->first_column * TOTAL_BYTES;
-  task->totals_stride = qk_stride(result, spacing.axis + 1);
+  const bool has_dense_rows = schedule->format->n == 1 || qk_stride(result, 0) == TOTAL_BYTES;
+  return matmul->only_copies && has_dense_rows && !result->swapped && schedule->result.is_even;
+}
+
+static char *result_of_row(const qk_matmul_task *task, ptrdiff_t row) {
+  return address_of_row(task, &task->schedule->result, row) + task->first_column * TOTAL_BYTES;
+}
+
+bool qk_sum_in_result(qk_matmul_task *task) {
+  const qk_schedule *schedule = task->schedule;
+  if (!copies_rows(schedule) || schedule->has_long_sums) return false;
+  if (qk_columns_written(schedule, task->rows, task->columns) > task->columns) return false;
+  task->totals = result_of_row(task, 0);
+  task->totals_stride = schedule->result.row_stride;
   return true;
 }
 
@@ -47,7 +57,8 @@ static void narrow_nest(qk_nest *nest, const qk_matmul_task *task, int row_axis,
   qk_nest_fill(nest, matmul->chain);
   for (int i = 0; i < nest->count; i++) {
     if (i == QK_PRODUCT_SLOT) continue;
-    nest->base[i] += qk_row_offset(task, &matmul->chain->operands[i], row, first_leading_loop);
+    nest->base[i] +=
+        qk_uneven_offset(matmul, &matmul->chain->operands[i], first_leading_loop, task->batch, task->first_row + row);
   }
   nest->base[QK_PRODUCT_SLOT] = task->totals + row * task->totals_stride;
   for (int back = 0; back < matmul->ndim; back++)
@@ -56,7 +67,7 @@ static void narrow_nest(qk_nest *nest, const qk_matmul_task *task, int row_axis,
     nest->extent[first_leading_loop + row_axis] = rows;
     qk_nest_strides(nest, first_leading_loop + row_axis)[QK_PRODUCT_SLOT] = task->totals_stride;
   }
-  if (matmul->weights.n > 1) {
+  if (matmul->weights.format->n > 1) {
     ptrdiff_t *column_strides = qk_nest_strides(nest, 0);
     for (int i = 0; i < nest->count; i++) nest->base[i] += task->first_column * column_strides[i];
     nest->extent[0] = task->columns;
@@ -65,6 +76,11 @@ static void narrow_nest(qk_nest *nest, const qk_matmul_task *task, int row_axis,
 }
 
 bool qk_finish_task(const qk_matmul_task *task, qk_row_spacing spacing, const qk_runtime *runtime) {
+  if (task->rows <= QK_TILE_ROWS && copies_rows(task->schedule)) {  // for so few, planning would take longer
+    for (ptrdiff_t row = 0; row < task->rows; row++)
+      memcpy(result_of_row(task, row), task->totals + row * task->totals_stride, task->columns * TOTAL_BYTES);
+    return true;
+  }
   qk_nest *nest = &task->space->nest;
   for (ptrdiff_t row = 0; row < task->rows;) {
     const ptrdiff_t rows = even_rows_from(task, spacing, row);

@@ -1,117 +1,250 @@
 // Turns a chunk of activations into a record.
 
-enum { MOST_CHUNK_VECTORS = 4 * QK_CHUNK_LANES / LANES + 4 };
+enum { LONGEST_CHUNK = 4 * QK_CHUNK_LANES };
 
-QK_INLINE void widen_as(qk_type type, vi32 *to, const char *from, int length, int32_t subtracted, bool to_float) {
+// Lanes of a chunk, with room for the vectors that read or write past its end.
+typedef struct {
+  _Alignas(QK_LINE) int32_t lanes[LONGEST_CHUNK + 4 * LANES];
+} chunk_buffer;
+
+QK_INLINE int segment_length(const qk_chunk *chunk, int s) { return chunk->segments[s].octets * QK_OCTET; }
+
+QK_INLINE void convert_from(qk_type type, int32_t *to, const char *from, int length, int32_t subtracted,
+                            bool to_float) {
   for (int i = 0; i < length; i += LANES) {
     vi32 lanes = load_some_lanes(from + i * qk_size(type), type, length - i);
     if (!qk_is_float(type)) lanes -= subtracted;
-    to[i / LANES] = to_float ? (vi32)lanes_as_float(lanes, type) : lanes;
+    v_store(to + i, to_float ? (vi32)lanes_as_float(lanes, type) : lanes);
   }
 }
 
-// 32-bit lanes, followed by zeros up to a whole octet.
-static void widen(const qk_lowering *how, int length, const char *from, vi32 *to, bool to_float) {
+// To 32-bit lanes. This writes whole vectors.
+static void convert(const qk_lowering *how, int length, const char *from, void *to, bool to_float) {
 #define CASE(type) \
-  case QK_##type: widen_as(QK_##type, to, from, length, how->subtracted, to_float); break;
+  case QK_##type: convert_from(QK_##type, to, from, length, how->subtracted, to_float); break;
   switch (how->type) {
     CASE(F16)
     CASE(BF16)
     CASE(F64)
     CASE(S8)
     CASE(U8)
+    CASE(S4)
+    CASE(U4)
+    CASE(S16)
     default: CASE(F32)
   }
 #undef CASE
-  for (int i = length; i % QK_OCTET; i++) ((int32_t *)to)[i] = 0;
+}
+
+QK_INLINE float scale_at(const qk_lowering *how, ptrdiff_t k) {
+  float scale;
+  memcpy(&scale, how->scales + k / how->group_size * how->scale_stride, sizeof scale);
+  return scale;
+}
+
+// For the floats engine, whose segments need not end where the groups of x do.
+static void apply_scales(const qk_lowering *how, const qk_stretch *stretch, float *values) {
+  for (ptrdiff_t i = 0; i < stretch->length;) {
+    const ptrdiff_t k = stretch->start + i;
+    const ptrdiff_t end = QK_MIN(i + how->group_size - k % how->group_size, stretch->length);
+    for (const float scale = scale_at(how, k); i < end; i++) values[i] *= scale;
+  }
+}
+
+// Integer activations keep their values.
+static void copy_scales(const qk_lowering *how, const qk_chunk *chunk, qk_record *record) {
+  ptrdiff_t k = chunk->stretch.start;
+  for (int s = 0; s < chunk->count; k += segment_length(chunk, s++))
+    record->scale[s] = how->scales ? scale_at(how, k) : 1;
 }
 
 // A vector of a segment that has `left` values to go; a segment may end half-way through one.
 QK_INLINE vi32 segment_lanes(const int32_t *from, int left) {
-  return (int)LANES > QK_OCTET && left < LANES ? v_load_short(from, 4 * QK_OCTET) : v_load(from);
+  return (int)LANES > QK_OCTET && left < LANES ? v_load_short(from, QK_OCTET * sizeof *from) : v_load(from);
 }
 
-// Scales each segment of floats to integers within +-`largest`. NaN and inf make the step, and so the row, non-finite.
-QK_INLINE void quantize_segments(const qk_chunk *chunk, const int32_t *from, int32_t *to, qk_record *record,
-                                 float largest) {
-  for (int s = 0, start = 0; s < chunk->count; start += chunk->segments[s++].octets * QK_OCTET) {
-    const int length = chunk->segments[s].octets * QK_OCTET;
-    vi32 peak = (vi32)v_float(0x1p-110f);  // keeps the factor finite
-    for (int i = 0; i < length; i += LANES) peak = v_max(peak, segment_lanes(from + start + i, length - i) & INT32_MAX);
-    const vf32 magnitude = (vf32)v_int(v_largest(peak)), factor = v_float(largest / magnitude[0]);
-    record->segment[s].scale = magnitude[0] * (1 / largest);
-    for (int i = 0; i < length; i += LANES)
-      v_store(to + start + i, v_round((vf32)segment_lanes(from + start + i, length - i) * factor));
+typedef enum { LARGEST, INTEGER_SUM, FLOAT_SUM } reduction;
+
+QK_INLINE vi32 combine(reduction how, vi32 a, vi32 b) {
+  return how == LARGEST ? v_max(a, b) : how == INTEGER_SUM ? a + b : (vi32)((vf32)a + (vf32)b);
+}
+
+QK_INLINE vi32 combine_zipped(reduction how, vi32 a, vi32 b, int size) {
+  return combine(how, v_zip_low(a, b, size), v_zip_high(a, b, size));
+}
+
+// Reduces each of LANES vectors to a lane of one. Together, that takes a tenth of the time that one by one would.
+QK_INLINE vi32 reduce_across(reduction how, const vi32 *vectors, int count) {
+  vi32 fours[LANES / 4] = {0};  // lane i of each 16 bytes has a part of vector i
+  for (int i = 0; i < count; i += 4) {
+    const vi32 first_two = combine_zipped(how, vectors[i], vectors[i + 1], 4);
+    const vi32 last_two = combine_zipped(how, vectors[i + 2], vectors[i + 3], 4);
+    fours[i / 4] = combine_zipped(how, first_two, last_two, 8);
+  }
+  vi32 result = v_load_apart((const char *)fours, VBYTES);
+  QK_UNROLL for (int part = 16; part < VBYTES; part += 16) {
+    result = combine(how, result, v_load_apart((const char *)fours + part, VBYTES));
+  }
+  return result;
+}
+
+// A vector for each segment or run, and zeros up to a multiple of four.
+typedef struct {
+  vi32 vectors[QK_CHUNK_SEGMENTS + 3];
+  int count;
+} partials;
+
+QK_INLINE void reduce_partials(reduction how, partials *all, void *to) {
+  QK_UNROLL for (int i = 0; i < 3; i++) all->vectors[all->count + i] = v_int(0);
+  for (int i = 0; i < all->count; i += LANES)
+    v_store((int32_t *)to + i, reduce_across(how, all->vectors + i, QK_MIN(all->count - i, LANES)));
+}
+
+// Sets each run's scale and factor, which brings its floats within +-`largest`. NaN and inf make the scale, and so the
+// row, non-finite.
+QK_INLINE void choose_scales(const qk_chunk *chunk, const int32_t *from, float largest, float *scales, float *factors) {
+  const vi32 least_peak = (vi32)v_float(0x1p-110f);  // keeps the factor finite
+  partials peaks;
+  peaks.count = 0;
+  vi32 peak = least_peak;
+  for (int s = 0; s < chunk->count; from += segment_length(chunk, s++)) {
+    const int length = segment_length(chunk, s);
+    for (int i = 0; i < length; i += LANES) peak = v_max(peak, segment_lanes(from + i, length - i) & INT32_MAX);
+    if (!chunk->segments[s].ends_run) continue;
+    peaks.vectors[peaks.count++] = peak;
+    peak = least_peak;
+  }
+  reduce_partials(LARGEST, &peaks, scales);
+  for (int run = 0; run < peaks.count; run += LANES) {
+    const vf32 magnitudes = (vf32)v_load(scales + run);
+    v_store(factors + run, (vi32)(largest / magnitudes));
+    v_store(scales + run, (vi32)(magnitudes * (1 / largest)));
   }
 }
 
-QK_INLINE void set_sum(const qk_lowering *how, qk_record *record, int s, int32_t total) {
-  record->segment[s].sum = (float)total * record->segment[s].scale;
-  record->segment[s].correction = total * how->correction_factor;
+// Sets the record's sums and corrections from a vector of partial sums for each segment.
+QK_INLINE void set_integer_sums(const qk_lowering *how, partials *sums, qk_record *record) {
+  reduce_partials(INTEGER_SUM, sums, record->correction);
+  for (int s = 0; s < sums->count; s += LANES) {
+    const vi32 totals = v_load(record->correction + s);
+    v_store(record->sum + s, (vi32)v_to_float(totals));
+    v_store(record->correction + s, totals * how->correction_factor);
+  }
 }
 
-QK_INLINE void sum_segments(const qk_lowering *how, const qk_chunk *chunk, const int32_t *from, qk_record *record,
-                            bool floats) {
-  for (int s = 0; s < chunk->count; from += chunk->segments[s++].octets * QK_OCTET) {
-    const int length = chunk->segments[s].octets * QK_OCTET;
+QK_INLINE void quantize(const qk_chunk *chunk, const int32_t *from, float largest, int32_t *to, partials *sums,
+                        qk_record *record) {
+  float scales[QK_CHUNK_SEGMENTS];
+  float factors[QK_CHUNK_SEGMENTS];
+  choose_scales(chunk, from, largest, scales, factors);
+  int run = 0;
+  for (int s = 0, start = 0; s < chunk->count; start += segment_length(chunk, s++)) {
+    const int length = segment_length(chunk, s);
     vi32 sum = {0};
     for (int i = 0; i < length; i += LANES) {
-      const vi32 lanes = segment_lanes(from + i, length - i);
-      sum = floats ? (vi32)((vf32)sum + (vf32)lanes) : sum + lanes;
+      const vi32 rounded = v_round((vf32)segment_lanes(from + start + i, length - i) * factors[run]);
+      v_store(to + start + i, rounded);
+      sum += rounded;
     }
-    if (floats) {
-      record->segment[s].sum = v_sum_f((vf32)sum);
-    } else {
-      set_sum(how, record, s, v_sum(sum));
-    }
+    sums->vectors[s] = sum;
+    record->scale[s] = scales[run];
+    run += chunk->segments[s].ends_run;
+  }
+}
+
+QK_INLINE void sum_segments(reduction how, const qk_chunk *chunk, const int32_t *from, partials *sums) {
+  for (int s = 0; s < chunk->count; from += segment_length(chunk, s++)) {
+    const int length = segment_length(chunk, s);
+    vi32 sum = {0};
+    for (int i = 0; i < length; i += LANES) sum = combine(how, sum, segment_lanes(from + i, length - i));
+    sums->vectors[s] = sum;
   }
 }
 
 // From k0 k1 k2 k3 to k0 k2 k1 k3, which is how even and odd bytes of the codes pair up.
 QK_INLINE vi32 order_pairs(vi32 words) {
-  const vu64 v = (vu64)words, differing = (v ^ v >> 16) & 0xffff0000;
+  const vu64 v = (vu64)words;
+  const vu64 differing = (v ^ v >> 16) & 0xffff0000;
   return (vi32)(v ^ differing ^ differing << 16);
+}
+
+QK_INLINE void pack_record(kind kind, int32_t *values, int length, qk_record *record) {
+  const int per_lane = QK_QUAD / PARTS(kind);
+  const qk_type type = kind == BYTES ? QK_S8 : kind == WORDS ? QK_S16 : QK_BF16;
+  for (int i = (int)qk_round_up(length, LANES); i % (per_lane * LANES); i += LANES) v_store(values + i, v_int(0));
+  for (int i = 0; i < length; i += per_lane * LANES) {
+    const vi32 packed = pack_lanes((const vi32 *)(values + i), type);
+    v_store(record->lanes + i / per_lane, kind == BYTES ? packed : order_pairs(packed));
+  }
 }
 
 // Bytes stay bytes. Each segment's sum is taken over pairs of them, in 16-bit lanes.
 QK_INLINE void lower_bytes(const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *record) {
+  const int length = (int)chunk->stretch.length;
   char *to = (char *)record->lanes;
-  for (int i = 0; i < chunk->length; i += VBYTES) {
-    const vi32 bytes = chunk->length - i < VBYTES ? v_load_short(from + i, chunk->length - i) : v_load(from + i);
+  for (int i = 0; i < length; i += VBYTES) {
+    const vi32 bytes = length - i < VBYTES ? v_load_short(from + i, length - i) : v_load(from + i);
     v_store(to + i, (vi32)((vu8)bytes - (uint8_t)how->subtracted));
   }
-  for (int i = chunk->length; i % QK_OCTET; i++) to[i] = 0;
-  for (int s = 0; s < chunk->count; to += chunk->segments[s++].octets * QK_OCTET) {
-    const int length = chunk->segments[s].octets * QK_OCTET;
+  for (int i = length; i < chunk->length; i++) to[i] = 0;
+  partials sums;
+  sums.count = chunk->count;
+  for (int s = 0; s < chunk->count; to += segment_length(chunk, s++)) {
+    const int bytes_to_sum = segment_length(chunk, s);
     vi16 pairs = {0};
-    for (int i = 0; i < length; i += VBYTES) {
-      const vi32 bytes = length - i < VBYTES ? v_load_short(to + i, length - i) : v_load(to + i);
+    for (int i = 0; i < bytes_to_sum; i += VBYTES) {
+      const vi32 bytes = bytes_to_sum - i < VBYTES ? v_load_short(to + i, bytes_to_sum - i) : v_load(to + i);
       pairs += ((vi16)bytes >> 8) + ((vi16)((vu16)bytes << 8) >> 8);
     }
-    record->segment[s].scale = 1;
-    set_sum(how, record, s, v_sum(((vi32)pairs >> 16) + ((vi32)((vu32)pairs << 16) >> 16)));
+    sums.vectors[s] = ((vi32)pairs >> 16) + ((vi32)((vu32)pairs << 16) >> 16);
   }
+  set_integer_sums(how, &sums, record);
+  copy_scales(how, chunk, record);
+}
+
+QK_INLINE void convert_chunk(const qk_lowering *how, const qk_chunk *chunk, const char *from, int32_t *to,
+                             bool to_float) {
+  convert(how, (int)chunk->stretch.length, from, to, to_float);
+  for (ptrdiff_t i = chunk->stretch.length; i < chunk->length; i++) to[i] = 0;
+}
+
+QK_INLINE void lower_to_floats(kind kind, const qk_lowering *how, const qk_chunk *chunk, const char *from,
+                               qk_record *record) {
+  chunk_buffer buffer;
+  int32_t *values = kind == FLOATS ? record->lanes : buffer.lanes;
+  convert_chunk(how, chunk, from, values, true);
+  if (how->scales) apply_scales(how, &chunk->stretch, (float *)values);
+  if (how->needs_sums) {
+    partials sums;
+    sums.count = chunk->count;
+    sum_segments(FLOAT_SUM, chunk, values, &sums);
+    reduce_partials(FLOAT_SUM, &sums, record->sum);
+  }
+  if (kind == BF16) pack_record(kind, values, chunk->length, record);
+}
+
+QK_INLINE void lower_to_integers(kind kind, const qk_lowering *how, const qk_chunk *chunk, const char *from,
+                                 qk_record *record) {
+  chunk_buffer converted, rounded;
+  partials sums;
+  sums.count = chunk->count;
+  const bool needs_sums = kind == BYTES || how->needs_sums;
+  if (qk_is_float(how->type)) {
+    const bool is_ready = how->type == QK_F32 && chunk->stretch.length == chunk->length;
+    if (!is_ready) convert_chunk(how, chunk, from, converted.lanes, true);
+    const int32_t *floats = is_ready ? (const int32_t *)from : converted.lanes;
+    quantize(chunk, floats, kind == BYTES ? INT8_MAX : QK_LARGEST_WORD, rounded.lanes, &sums, record);
+  } else {
+    convert_chunk(how, chunk, from, rounded.lanes, false);
+    copy_scales(how, chunk, record);
+    if (needs_sums) sum_segments(INTEGER_SUM, chunk, rounded.lanes, &sums);
+  }
+  if (needs_sums) set_integer_sums(how, &sums, record);
+  pack_record(kind, rounded.lanes, chunk->length, record);
 }
 
 QK_INLINE void lower(kind kind, const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *record) {
-  if (kind == BYTES && !qk_is_float(how->type)) return lower_bytes(how, chunk, from, record);
-  vi32 widened[MOST_CHUNK_VECTORS], rounded[MOST_CHUNK_VECTORS];
-  vi32 *values = kind == FLOATS ? (vi32 *)record->lanes : widened;
-  const bool floats = kind == FLOATS || kind == BF16;
-  const bool as_it_is = how->type == QK_F32 && !floats && chunk->length % QK_OCTET == 0;
-  if (!as_it_is) widen(how, chunk->length, from, values, floats);
-  if (kind == BYTES || (kind == WORDS && qk_is_float(how->type))) {
-    quantize_segments(chunk, as_it_is ? (const int32_t *)from : (int32_t *)widened, (int32_t *)(values = rounded),
-                      record, kind == BYTES ? INT8_MAX : INT16_MAX);
-  } else if (kind == WORDS) {
-    for (int s = 0; s < chunk->count; s++) record->segment[s].scale = 1;
-  }
-  if (kind == BYTES || how->needs_sums) sum_segments(how, chunk, (int32_t *)values, record, floats);
-  if (kind == FLOATS) return;
-  const int per_vector = kind == BYTES ? 4 : 2, vectors = (int)qk_ceil_div(qk_round_up(chunk->length, QK_OCTET), LANES);
-  for (int i = vectors; i % per_vector; i++) values[i] = v_int(0);
-  for (int i = 0; i < vectors; i += per_vector) {
-    const vi32 packed = pack_lanes(values + i, kind == BYTES ? QK_S8 : kind == WORDS ? QK_S16 : QK_BF16);
-    v_store(record->lanes + i / per_vector * LANES, kind == BYTES ? packed : order_pairs(packed));
-  }
+  if (kind == FLOATS || kind == BF16) return lower_to_floats(kind, how, chunk, from, record);
+  if (kind == BYTES && (how->type == QK_S8 || how->type == QK_U8)) return lower_bytes(how, chunk, from, record);
+  lower_to_integers(kind, how, chunk, from, record);
 }

@@ -2,13 +2,12 @@
 
 #define REGISTERS 32
 #define HAS_BYTES
-
-enum { CODE_OFFSET = 128 };  // sdot is signed on both sides
+#define SIGNED_BYTES  // sdot is signed on both sides
 
 QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) {
   return vdotq_lane_s32(sum, (int8x16_t)quad, (int8x8_t)load_four_bytes(x), 0);
 }
 
-#include "tile.inc"
+#include "kernel.inc"
 
 ENGINE(qk_neon_dotprod_bytes, BYTES)

@@ -4,8 +4,6 @@
 #define HAS_BYTES
 #define BYTES_IN_TWO_ROWS
 
-enum { CODE_OFFSET = 0 };
-
 QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) {
   return vusdotq_lane_s32(sum, (uint8x16_t)quad, (int8x8_t)load_four_bytes(x), 0);
 }
@@ -25,6 +23,6 @@ QK_INLINE void split_two_rows(vi32 *left, vi32 *right) {
   *right = lower;
 }
 
-#include "tile.inc"
+#include "kernel.inc"
 
 ENGINE(qk_neon_i8mm_bytes, BYTES)

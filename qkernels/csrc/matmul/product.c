@@ -1,160 +1,208 @@
-// Multiplies a task's records by its columns: for each block of panels, chunk by chunk, tile by tile.
+// Multiplies a task's records by its columns: for each few sheets, chunk by chunk, tile by tile.
 #include "task.h"
 
 // A run of tiles of the same height.
 typedef struct {
-  qk_tile_kernel *const *kernels;  // by the logarithm of their panels
-  int widest;                      // of those logarithms
+  qk_tile_shape shape;
   ptrdiff_t height;
   ptrdiff_t count;
 } band;
 
-// Many rows go in tiles of the best height. The others go in tiles whose heights differ by at most a row.
+// How some rows are multiplied by one kind of sheet.
 typedef struct {
-  band best, taller, shorter;
-} bands;
+  qk_route route;
+  band bands[QK_TILE_ROWS];  // each is lower than the one before
+  int band_count;
+  int sheets;  // that the widest tile takes
+} tiling;
 
-static qk_source packed_source(const qk_schedule *schedule) {
-  return schedule->matmul->weights.bits == 4 ? QK_FROM_NIBBLES : QK_FROM_BYTES;
+static void add_band(tiling *tiles, qk_tile_shape shape, ptrdiff_t height, ptrdiff_t count) {
+  if (!shape.run || count == 0) return;
+  tiles->bands[tiles->band_count++] = (band){shape, height, count};
+  tiles->sheets = QK_MAX(tiles->sheets, shape.sheets);
 }
 
-static band make_band(const qk_schedule *schedule, bool expands, ptrdiff_t height, ptrdiff_t count) {
-  if (count == 0) return (band){0};
+static void choose_tiles(tiling *tiles, const qk_schedule *schedule, ptrdiff_t rows, bool is_whole_sheet,
+                         bool in_sixteens) {
   const qk_engine *engine = schedule->engine;
-  const bool reads_expanded = expands && engine->tiles[QK_FROM_EXPANDED][height - 1][0];
-  const bool must_stay_small = schedule->has_short_segments && height > 4;
-  return (band){
-      .kernels = engine->tiles[reads_expanded ? QK_FROM_EXPANDED : packed_source(schedule)][height - 1],
-      .widest = must_stay_small ? 1 : 3,
-      .height = height,
-      .count = count,
+  tiles->route = qk_choose_route(schedule, rows, is_whole_sheet, in_sixteens);
+  tiles->band_count = 0;
+  tiles->sheets = 1;
+  if (schedule->uses_pairs && tiles->route.expands && is_whole_sheet) {
+    add_band(tiles, engine->adds_before_multiplying, QK_PAIRED_ROWS, rows / QK_PAIRED_ROWS);
+    rows %= QK_PAIRED_ROWS;
+  }
+  const qk_tile_shape *by_height = engine->tiles[tiles->route.source];
+  for (ptrdiff_t height = QK_MIN(rows, QK_TILE_ROWS); rows > 0; height--) {
+    if (!by_height[height].run || height > rows) continue;
+    ptrdiff_t count = rows / height;
+    // A last tile of one or two rows is slow, so it shares with the one before.
+    const bool leaves_too_few = height > 4 && rows % height > 0 && rows % height <= 2;
+    if (leaves_too_few) count--;
+    add_band(tiles, by_height[height], height, count);
+    rows -= height * count;
+  }
+}
+
+ptrdiff_t qk_columns_written(const qk_schedule *schedule, ptrdiff_t rows, ptrdiff_t columns) {
+  if (schedule->is_small) return columns;
+  tiling tiles;
+  choose_tiles(&tiles, schedule, rows, true, true);
+  return qk_round_up(columns, tiles.sheets * QK_SHEET);
+}
+
+static qk_plain plain_sheet(const qk_matmul_task *task, ptrdiff_t column, ptrdiff_t k) {
+  const qk_weights *weights = &task->matmul->weights;
+  return (qk_plain){
+      .data = (char *)task->matrix + k * weights->k_stride + column * weights->column_stride,
+      .k_stride = weights->k_stride,
+      .column_stride = weights->column_stride,
+      .columns = QK_MIN(weights->format->n - column, QK_SHEET),
   };
 }
 
-static bands cut_into_bands(const qk_schedule *schedule, ptrdiff_t rows) {
-  const qk_engine *engine = schedule->engine;
-  const bool expands = qk_expands(schedule, rows);
-  const bool has_many_rows = expands || (!engine->expand && rows > 2 * QK_TILE_ROWS);
-  const ptrdiff_t best_tiles = has_many_rows ? rows / engine->best_rows : 0;
-  bands cut = {.best = make_band(schedule, expands, engine->best_rows, best_tiles)};
-  rows -= best_tiles * engine->best_rows;
-  if (rows == 0) return cut;
-
-  int tallest = QK_TILE_ROWS;
-  while (!engine->tiles[packed_source(schedule)][tallest - 1][0]) tallest--;
-  const ptrdiff_t tiles = qk_ceil_div(rows, tallest);
-  const ptrdiff_t taller_tiles = rows % tiles;  // these get one row more than the rest
-  cut.taller = make_band(schedule, expands, rows / tiles + 1, taller_tiles);
-  cut.shorter = make_band(schedule, expands, rows / tiles, tiles - taller_tiles);
-  return cut;
-}
-
-// Covers the block's panels with the widest kernels that there are, and moves the block on to the next band's rows.
-static void run_band(const band *band, qk_tile *block) {
-  if (band->count == 0) return;
-  qk_tile tile = *block;
-  tile.row_tiles = band->count;
-  ptrdiff_t panels_left = block->panels;
-  for (int logarithm = band->widest; panels_left > 0; logarithm--) {
-    tile.panels = panels_left >> logarithm << logarithm;
-    if (!band->kernels[logarithm] || tile.panels == 0) continue;
-    band->kernels[logarithm](&tile);
-    panels_left -= tile.panels;
-    tile.panel += tile.panels;
-    tile.expanded += tile.panels;
-    tile.totals += tile.panels * QK_LINE;
-    if (tile.column_sums) tile.column_sums += tile.panels * QK_LINE;
-  }
-  const ptrdiff_t rows = band->height * band->count;
-  block->x += rows;
-  block->totals += rows * block->totals_stride;
-}
-
-static ptrdiff_t block_panels(const qk_schedule *schedule, ptrdiff_t rows) {
-  const int k_per_lane = schedule->engine->k_per_lane;
-  if (qk_expands(schedule, rows)) {
-    // Floats need so few sums in flight that their block can fit the first-level cache.
-    const bool has_tall_float_tiles = k_per_lane == 1 && rows > 4;
-    return has_tall_float_tiles ? QK_BLOCK_PANELS / 2 : QK_BLOCK_PANELS;
-  }
-  // One row needs more sums in flight, unless it multiplies bytes, which wait for memory instead.
-  const bool waits_for_sums = rows == 1 && k_per_lane < 4;
-  return waits_for_sums ? 2 * QK_BLOCK_PANELS : QK_BLOCK_PANELS;
-}
-
-// Sets the totals to the product over some of the chunks.
-static void multiply_chunks(const qk_matmul_task *task, ptrdiff_t first_chunk, ptrdiff_t end_chunk) {
+// Makes one sheet's chunk ready for the tiles, as the `index`th of theirs. Returns the codes that they will read.
+static const char *prepare_sheet(const qk_matmul_task *task, qk_route route, const qk_chunk *chunk, ptrdiff_t column,
+                                 int index) {
   const qk_schedule *schedule = task->schedule;
-  const ptrdiff_t panels = qk_ceil_div(task->columns, QK_PANEL);
-  const ptrdiff_t width = block_panels(schedule, task->rows);
-  const bands cut = cut_into_bands(schedule, task->rows);
-  qk_tile_kernel *expand = schedule->dequantizes ? schedule->engine->dequantize : schedule->engine->expand;
-  const bool subtracts_sums = schedule->uses_column_sums && !has_long_sums(task->matmul);
-  for (ptrdiff_t done = 0; done < panels; done += width) {
-    for (ptrdiff_t c = first_chunk; c < end_chunk; c++) {
-      qk_tile block = {
-          .weights = &task->weights,
-          .chunk = &schedule->chunks[c],
-          .x = task->space->records + c * task->rows,
-          .panel = task->first_column / QK_PANEL + done,
-          .panels = QK_MIN(width, panels - done),
-          .expanded = task->space->expanded,
-          .totals = task->totals + done * QK_LINE,
-          .totals_stride = task->totals_stride,
-          .starts = c == first_chunk,
-          .exact = task->matmul->exact,
-          .dequantized = schedule->dequantizes,
-      };
-      if (subtracts_sums && c == end_chunk - 1)
-        block.column_sums = task->weights.column_sums.data + block.panel * QK_LINE;
-      if (qk_expands(schedule, task->rows)) expand(&block);
-      run_band(&cut.best, &block);
-      run_band(&cut.taller, &block);
-      run_band(&cut.shorter, &block);
-    }
-  }
-}
+  const qk_format *format = schedule->format;
+  const qk_sheet sheet = qk_sheet_of(format, task->matrix, column);
+  qk_parameters *parameters = task->space->parameters + index;
+  const bool has_parameters = schedule->parameter_use.needs_scales || schedule->constants.has_zero_points;
+  if (has_parameters)
+    schedule->codec->decode_parameters(format, sheet, &chunk->stretch, schedule->parameter_use, parameters);
 
-// Gives the chain the sums of a row, with their bias, as the int32 or float32 that its slot asks for.
-static void finish_long_row(const qk_matmul_task *task, ptrdiff_t row) {
-  const qk_matmul *matmul = task->matmul;
-  const char *bias = address_of_row(task, &matmul->long_bias, row);
-  qk_constant *totals = (qk_constant *)(task->totals + row * task->totals_stride);
-  for (ptrdiff_t i = 0; i < task->columns; i++) {
-    const ptrdiff_t column = task->first_column + i;
-    int64_t sum =
-        task->space->long_totals[row * task->columns + i] + int32_at(bias + column * matmul->long_bias_stride);
-    if (task->schedule->uses_column_sums) {
-      const int64_t zero_point = task->space->records[row].segment[0].zero_point;
-      sum -= zero_point * int32_at(task->weights.column_sums.data + column * sizeof(int32_t));
-    }
-    if (matmul->chain->operands[QK_PRODUCT_SLOT].type == QK_F32) {
-      totals[i].real = (float)sum;
+  const char *codes = qk_in_sheet(sheet, chunk->stretch.codes);
+  if (route.widens) {
+    char *widened = task->space->widened + index * QK_WIDENED_BYTES;
+    const bool looks_up = format->has_codebook && schedule->engine->multiplies_integers;
+    if (task->matmul->weights.is_plain) {
+      schedule->codec->gather(plain_sheet(task, column, chunk->stretch.start), chunk->stretch.length, format->zero_bias,
+                              widened);
     } else {
-      totals[i].integer = (int32_t)QK_MAX(INT32_MIN, QK_MIN(sum, INT32_MAX));
+      schedule->codec->widen(format, sheet, &chunk->stretch, looks_up, schedule->parameter_use.prefetch_bytes, widened);
     }
+    codes = widened;
   }
+  if (!route.expands) return codes;
+  const qk_expansion expansion = {
+      .constants = &schedule->constants,
+      .format = format,
+      .chunk = chunk,
+      .parameters = parameters,
+      .codes = codes,
+      .width = sheet.width,
+      .prepares_pairs = schedule->uses_pairs,
+  };
+  schedule->engine->expand(&expansion, &task->space->expanded[index]);
+  return task->space->expanded[index].lines[0];
 }
 
-// Sums parts of K that are short enough for int32, and adds those up in 64 bits.
-static void multiply_in_64_bits(const qk_matmul_task *task) {
+// Few rows follow their own stream of codes. With many, the tiles of the first band share out the next chunk's.
+static void plan_prefetching(qk_tile *tile, const qk_matmul_task *task, const tiling *tiles, ptrdiff_t column) {
+  enum { FEWEST_SHARING_TILES = 4 };
+  const qk_format *format = task->schedule->format;
+  const qk_stretch *stretch = &tile->chunk->stretch;
+  const ptrdiff_t sheet_bytes = QK_SHEET * format->column_bytes;
+  const bool reads_in_place = !tiles->route.widens && !tiles->route.expands;
+  const ptrdiff_t sharing_tiles = tiles->bands[0].count;
+  tile->next = tile->codes;
+  if (task->matmul->weights.is_plain) return;
+  const char *sheet = task->matrix + column * format->column_bytes;
+  if (reads_in_place && sharing_tiles < FEWEST_SHARING_TILES) {
+    tile->ahead = task->schedule->parameter_use.prefetch_bytes / QK_MIN(tile->sheets, 2);
+    tile->turn = sheet + sheet_bytes - tile->ahead;
+    tile->ahead_after_turn = tile->ahead + (tile->sheets - 1) * sheet_bytes;
+    return;
+  }
+  const ptrdiff_t octet_bytes = QK_SHEET * format->bits;
+  const bool ends_sheet = stretch->start + stretch->length == format->k;
+  const ptrdiff_t chunk_end = QK_SHEET * stretch->codes + stretch->length / QK_OCTET * octet_bytes;
+  tile->next = sheet + (ends_sheet ? tile->sheets * sheet_bytes : chunk_end);
+  const ptrdiff_t with_parameters = octet_bytes + octet_bytes / 4;
+  tile->next_step = QK_MIN(qk_ceil_div(with_parameters, sharing_tiles), QK_LINE);
+}
+
+static void multiply_chunk(const qk_matmul_task *task, const qk_span *span, ptrdiff_t c, const tiling *tiles,
+                           ptrdiff_t column, int sheets) {
   const qk_schedule *schedule = task->schedule;
-  const ptrdiff_t chunks_at_once = QK_SHORT_K / (schedule->engine->k_per_lane * QK_CHUNK_LANES);
-  int64_t *long_totals = task->space->long_totals;
-  memset(long_totals, 0, task->rows * task->columns * sizeof *long_totals);
-  for (ptrdiff_t c = 0; c < schedule->chunk_count; c += chunks_at_once) {
-    multiply_chunks(task, c, QK_MIN(c + chunks_at_once, schedule->chunk_count));
-    for (ptrdiff_t row = 0; row < task->rows; row++) {
-      const int32_t *part = (const int32_t *)(task->totals + row * task->totals_stride);
-      for (ptrdiff_t i = 0; i < task->columns; i++) long_totals[row * task->columns + i] += part[i];
-    }
+  qk_tile tile = {
+      .constants = &schedule->constants,
+      .chunk = &span->chunks[c],
+      .x = span->records + c * task->rows,
+      .sheets = sheets,
+      .sheet_stride = tiles->route.expands  ? (ptrdiff_t)sizeof(qk_expanded_sheet)
+                      : tiles->route.widens ? QK_WIDENED_BYTES
+                                            : QK_SHEET * schedule->format->column_bytes,
+      .parameters = task->space->parameters,
+      .totals = task->totals + (column - task->first_column) * sizeof(float),
+      .totals_stride = task->totals_stride,
+      .starts = c == 0 && span->starts_totals,
+  };
+  const bool subtracts_sums = task->column_sums && span->ends_k && c == span->count - 1 && !schedule->has_long_sums;
+  if (subtracts_sums) tile.column_sums = task->column_sums + column;
+  tile.codes = prepare_sheet(task, tiles->route, tile.chunk, column, 0);
+  for (int i = 1; i < sheets; i++) prepare_sheet(task, tiles->route, tile.chunk, column + i * QK_SHEET, i);
+  plan_prefetching(&tile, task, tiles, column);
+  for (const band *band = tiles->bands; band < tiles->bands + tiles->band_count; band++) {
+    tile.row_tiles = band->count;
+    band->shape.run(&tile);
+    tile.x += band->height * band->count;
+    tile.totals += band->height * band->count * tile.totals_stride;
+    tile.ahead = 0;
+    tile.ahead_after_turn = 0;
   }
-  for (ptrdiff_t row = 0; row < task->rows; row++) finish_long_row(task, row);
 }
 
-void qk_multiply(const qk_matmul_task *task) {
-  if (has_long_sums(task->matmul)) return multiply_in_64_bits(task);
-  if (task->schedule->chunk_count > 0) return multiply_chunks(task, 0, task->schedule->chunk_count);
-  for (ptrdiff_t row = 0; row < task->rows; row++)
-    memset(task->totals + row * task->totals_stride, 0, task->columns * sizeof(float));
+static void multiply_columns(const qk_matmul_task *task, const qk_span *span, const tiling *tiles, ptrdiff_t start,
+                             ptrdiff_t end) {
+  for (ptrdiff_t column = start; column < end; column += tiles->sheets * QK_SHEET) {
+    const int sheets = (int)QK_MIN(tiles->sheets, qk_ceil_div(end - column, QK_SHEET));
+    for (ptrdiff_t c = 0; c < span->count; c++) multiply_chunk(task, span, c, tiles, column, sheets);
+  }
+}
+
+void qk_multiply_span(const qk_matmul_task *task, const qk_span *span) {
+  bool in_sixteens = true;
+  for (ptrdiff_t c = 0; c < span->count; c++) in_sixteens &= span->chunks[c].in_sixteens;
+  const ptrdiff_t end = task->first_column + task->columns;
+  tiling tiles;
+  choose_tiles(&tiles, task->schedule, task->rows, true, in_sixteens);
+  const bool ends_narrow = qk_sheet_of(task->schedule->format, task->matrix, end - 1).width < QK_SHEET;
+  if (!ends_narrow) return multiply_columns(task, span, &tiles, task->first_column, end);
+
+  // A tile that lacks sheets still writes their totals, so those that would share one with the narrow sheet go its way.
+  const ptrdiff_t tile_columns = tiles.sheets * QK_SHEET;
+  const ptrdiff_t last_tile = task->first_column + (task->columns - 1) / tile_columns * tile_columns;
+  multiply_columns(task, span, &tiles, task->first_column, last_tile);
+  choose_tiles(&tiles, task->schedule, task->rows, false, in_sixteens);
+  multiply_columns(task, span, &tiles, last_tile, end);
+}
+
+void qk_multiply_small(const qk_matmul_task *task) {
+  const qk_schedule *schedule = task->schedule;
+  const qk_matmul *matmul = task->matmul;
+  const qk_format *format = schedule->format;
+  float *weights = (float *)task->space->expanded->lines;
+  if (matmul->weights.is_plain) {
+    schedule->engine->convert_small(plain_sheet(task, 0, 0), (int)format->k, format->zero_bias != 0, weights);
+  } else {
+    prepare_sheet(task, qk_choose_route(schedule, task->rows, format->n > QK_PANEL, false), schedule->chunks, 0, 0);
+  }
+  const ptrdiff_t rows_at_once = schedule->x.is_even ? task->rows : 1;
+  for (ptrdiff_t row = 0; row < task->rows; row += rows_at_once) {
+    schedule->engine->multiply_small(&(qk_small_product){
+        .weights = weights,
+        .k = (int)format->k,
+        .n = (int)format->n,
+        .type = matmul->x.type,
+        .zero_point = x_zero_point(task, 0),
+        .x = address_of_row(task, &schedule->x, row),
+        .x_stride = schedule->x.row_stride,
+        .rows = rows_at_once,
+        .totals = task->totals + row * task->totals_stride,
+        .totals_stride = task->totals_stride,
+        .exact = matmul->exact,
+    });
+  }
 }

@@ -5,14 +5,17 @@
 
 #include "schedule.h"
 
-enum { QK_BLOCK_PANELS = 4 };  // that are expanded together
+enum { QK_WIDENED_BYTES = 4 * QK_CHUNK_LANES * QK_SHEET + QK_SHEET_LINE };  // of a sheet; the spare line staggers them
 
 // A thread's scratch memory.
 typedef struct {
   _Alignas(QK_LINE) ptrdiff_t lowered_block;  // which block of rows the records hold, or -1
   qk_nest nest;
+  qk_chunk *chunks;    // of the current span, if there are several
   qk_record *records;  // [chunk][row]
-  qk_expanded_panel *expanded;
+  qk_parameters *parameters;
+  char *widened;
+  qk_expanded_sheet *expanded;
   char *totals;
   int64_t *long_totals;
 } qk_workspace;
@@ -27,35 +30,51 @@ typedef struct {
   const qk_schedule *schedule;
   const qk_matmul *matmul;
   qk_workspace *space;
-  qk_weights weights;  // of this batch
   ptrdiff_t batch;
+  const char *matrix;
+  const int32_t *column_sums;  // of that matrix, if they are used
   ptrdiff_t first_row, rows;
   ptrdiff_t first_column, columns;
   char *totals;  // int32 if the product is exact, else float32
   ptrdiff_t totals_stride;
 } qk_matmul_task;
 
-// The offset of a row of the task in an array whose last `skipped` axes are not leading ones.
-ptrdiff_t qk_row_offset(const qk_matmul_task *task, const qk_array *array, ptrdiff_t row, int skipped);
+// Some chunks, and their records.
+typedef struct {
+  const qk_chunk *chunks;
+  ptrdiff_t count;
+  qk_record *records;
+  bool starts_totals;
+  bool ends_k;
+} qk_span;
 
-void qk_lower_rows(const qk_matmul_task *task);
-void qk_multiply(const qk_matmul_task *task);
+void qk_lower_rows(const qk_matmul_task *task, const qk_span *span);
+void qk_multiply_span(const qk_matmul_task *task, const qk_span *span);
+// The columns that the tiles for so many rows may write, given those that there are.
+ptrdiff_t qk_columns_written(const qk_schedule *schedule, ptrdiff_t rows, ptrdiff_t columns);
+void qk_multiply_small(const qk_matmul_task *task);
+
+// For an exact sum that could leave int32.
+void qk_add_to_long_totals(const qk_matmul_task *task, const qk_span *span);
+void qk_finish_long_totals(const qk_matmul_task *task);
 
 qk_row_spacing qk_find_row_spacing(const qk_matmul *matmul);
 // Where the chain would only copy the totals, this points them at the result itself, and returns true.
-bool qk_sum_in_result(qk_matmul_task *task, qk_row_spacing spacing);
+bool qk_sum_in_result(qk_matmul_task *task);
 // Returns false if memory ran out.
 bool qk_finish_task(const qk_matmul_task *task, qk_row_spacing spacing, const qk_runtime *runtime);
 
-// Whether an exact sum could leave int32.
-QK_INLINE bool has_long_sums(const qk_matmul *matmul) { return matmul->exact && matmul->weights.k > QK_SHORT_K; }
-
-QK_INLINE const char *address_of_row(const qk_matmul_task *task, const qk_array *array, ptrdiff_t row) {
-  return array->data + qk_row_offset(task, array, row, 0);
+QK_INLINE char *address_of_row(const qk_matmul_task *task, const qk_leading *leading, ptrdiff_t row) {
+  return leading->array->data + qk_offset(task->matmul, leading, task->batch, task->first_row + row);
 }
 
 QK_INLINE int32_t int32_at(const char *address) {
   int32_t value;
   memcpy(&value, address, sizeof value);
   return value;
+}
+
+QK_INLINE int32_t x_zero_point(const qk_matmul_task *task, ptrdiff_t row) {
+  if (!task->matmul->x_zero_point.data) return 0;
+  return int32_at(address_of_row(task, &task->schedule->x_zero_point, row));
 }

@@ -157,10 +157,11 @@ QK_INLINE extremes load_extremes(const qk_extremes *found, ptrdiff_t first, ptrd
   return e;
 }
 
-static bool fit_ranges(const qk_extremes *found, qk_type code, bool symmetric, float *scales, char *zero_points) {
-  const qk_range codes = qk_type_range(code);
+static bool fit_ranges(const qk_extremes *found, qk_type code, qk_range codes, bool symmetric, float *scales,
+                       char *zero_points) {
   const float lowest = (float)codes.low, highest = (float)codes.high, steps = highest - lowest;
   const float half_steps = (float)((codes.high - codes.low) / 2);
+  const float middle = (float)((codes.low + codes.high + 1) >> 1);
   const int size = qk_size(code), stored_bits = code == QK_S4 ? 15 : (1 << 8 * size) - 1;
   vi32 finite = v_int(-1);
   for (ptrdiff_t i = 0; i < found->count; i += LANES) {
@@ -173,8 +174,7 @@ static bool fit_ranges(const qk_extremes *found, qk_type code, bool symmetric, f
     if (!v_all_differ(scale < __builtin_inff(), 0))
       scale = v_select_f(scale < __builtin_inff(), scale, (high / 2 - low / 2) / (steps / 2));
     scale = v_select_f(width == 0, v_float(1), v_at_least(scale, v_float(0x1p-126f)));
-    const vf32 zero_point =
-        symmetric ? v_float(lowest + half_steps + 1) : v_at_most(lowest - low / scale, v_float(highest));
+    const vf32 zero_point = symmetric ? v_float(middle) : v_at_most(lowest - low / scale, v_float(highest));
     const vi32 rounded = v_round(zero_point) & stored_bits;
     const vi32 packed = size == 1 ? v_pack_u8((vi32[4]){rounded}) : v_pack_u16(rounded, rounded);
     store_some_lanes(scales + i, (vi32)scale, 4, lanes);

@@ -7,6 +7,7 @@
 
 #define DECLARE(isa) \
   extern const qk_binary_kernels qk_##isa##_binary; \
+  extern const qk_codec_kernels qk_##isa##_codec; \
   extern const qk_fused_loops qk_##isa##_loops; \
   extern const qk_layout_kernels qk_##isa##_layout; \
   extern const qk_lookup_kernels qk_##isa##_lookup; \
@@ -26,7 +27,8 @@ DECLARE(neon_i8mm)
 
 // A back end takes these from its vocabulary. It names the others, which a later instruction set may improve.
 #define FROM_VOCABULARY(isa) \
-  .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .reduce = &qk_##isa##_reduce, .floats = &qk_##isa##_floats
+  .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .reduce = &qk_##isa##_reduce, \
+  .codec = &qk_##isa##_codec, .floats = &qk_##isa##_floats
 #define ALL_FROM(isa) FROM_VOCABULARY(isa), .lookup = &qk_##isa##_lookup, .qmul = &qk_##isa##_qmul
 #define INTEGER_ENGINES(isa) .words = &qk_##isa##_words, .bytes = &qk_##isa##_bytes
 

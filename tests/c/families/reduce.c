@@ -162,7 +162,8 @@ typedef struct {
 static void make_fit_call(const void *arguments) {
   const fit_call *call = arguments;
   const fitting *f = call->fitting;
-  *call->all_finite = f->kernels->fit_ranges(&call->found, f->code, f->symmetric, call->scales, call->zero_points);
+  *call->all_finite = f->kernels->fit_ranges(&call->found, f->code, qk_type_range(f->code), f->symmetric, call->scales,
+                                             call->zero_points);
 }
 
 enum { MOST_COPIES = 3, VALUES_PER_COPY = 2, MOST_RANGES = 70, TIMED_RANGES = 1024 };
