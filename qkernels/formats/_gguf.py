@@ -11,18 +11,18 @@ from qkernels.core._runtime import composite
 from qkernels.formats import _gguf_i_quants, _gguf_k_quants, _gguf_plain
 from qkernels.formats._gguf_format import BlockFormat
 from qkernels.weights._assemble import Factored, assemble_weights
+from qkernels.weights._pack_weights import MOST_AXES
 from qkernels.weights._weights import PackedWeights
 
 _FORMATS = _gguf_plain.FORMATS | _gguf_k_quants.FORMATS | _gguf_i_quants.FORMATS
-_MOST_AXES = 4
 
 
 def _checked_shape(given: Any, title: str) -> tuple[int, ...]:
     """From GGUF's lengths, of which the first is K, to `(..., K, N)`. A vector is one column."""
     lengths = np.asarray(given)
     is_list_of_integers = lengths.ndim == 1 and lengths.dtype.kind in "iu"
-    if not is_list_of_integers or not 1 <= len(lengths) <= _MOST_AXES or lengths.min() < 1:
-        raise ValueError(f"{title} has the shape {lengths.tolist()}; it must be 1 to {_MOST_AXES} positive integers")
+    if not is_list_of_integers or not 1 <= len(lengths) <= MOST_AXES or lengths.min() < 1:
+        raise ValueError(f"{title} has the shape {lengths.tolist()}; it must be 1 to {MOST_AXES} positive integers")
     if not lengths.dtype.isnative:
         raise ValueError(f"{title} comes from a big-endian file; convert that with gguf-convert-endian")
     k, *outer = lengths.tolist()

@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 
 from qkernels.core._interop import Array
-from qkernels.formats._bits import BYTE_BITS, unpack_rows
+from qkernels.formats._bits import BYTE_BITS, EACH_BYTE, merge_last, unpack_rows
 from qkernels.formats._gguf_format import SCALE, SMALL_BLOCK, SUPER_BLOCK, BlockFormat, block_scale, gather, unpack_part
 from qkernels.formats._gguf_k_quants import signed_six_bit_scale
 from qkernels.formats._gguf_plain import four_bit_codes
+from qkernels.ops._convert import reorder
 from qkernels.ops._elementwise import binary
 from qkernels.weights._assemble import Factored
 
 _STORED_SIGNS = 7  # of eight, where the last makes their number even
+_EIGHTH_SIGN = 1 << _STORED_SIGNS
 _IQ1_SHIFT = 0.125
 _IQ1_INDEX_BITS = 11
 
@@ -73,26 +75,26 @@ def _look_up(table: Array, indices: Array) -> Array:
     return table.take(indices, mode="wrap").view(np.uint8)
 
 
-def _points(kind: str, indices: Array) -> Array:
-    _, points = _grid(kind)
-    return _look_up(points, indices)
-
-
-@cache
-def _completed_signs() -> Array:
-    """For each pattern of seven signs, all eight as the bytes of a word."""
-    stored = np.arange(1 << _STORED_SIGNS, dtype=np.uint8)
+def _unpack_seven_signs(stored: Array) -> Array:
+    """From bytes that hold seven signs to a byte for each of the eight."""
     parity = np.bitwise_count(stored) & 1
-    complete = stored | (parity << _STORED_SIGNS)
-    return unpack_rows(complete[:, None], bits=1).view(np.uint64).ravel()
+    return unpack_rows((stored | (parity * _EIGHTH_SIGN)).reshape(1, -1), bits=1)
 
 
 @cache
 def _signed_points(kind: str) -> Array:
     """Every point of a grid with every pattern of seven signs, which are the high bits of the index."""
     _, points = _grid(kind)
-    table: Array = _completed_signs()[:, None] | points
+    signs = _unpack_seven_signs(np.arange(1 << _STORED_SIGNS, dtype=np.uint8)).view(points.dtype)
+    table: Array = signs.T | points
     return table.ravel()
+
+
+@cache
+def _point_pairs() -> Array:
+    """Every pair of IQ3_XXS's points, the first in the low byte of the index. That halves the look-ups."""
+    _, points = _grid("IQ3_XXS")
+    return np.stack(np.meshgrid(points, points), axis=-1).view(np.uint64).ravel()
 
 
 @cache
@@ -109,13 +111,10 @@ def _indices(low: Array, high: Array) -> Array:
 
 
 def _four_fields(words: Array, bits: int) -> Array:
-    """The lowest four fields of each word, in a byte each. They have fewer than 8 bits."""
+    """The lowest four fields of each word, in a byte each."""
     mask = (1 << bits) - 1
-    fields = (words & mask).astype("<u4", copy=False)
-    for position in range(1, 4):
-        field = words & (mask << (position * bits))
-        fields |= np.left_shift(field, position * (BYTE_BITS - bits), dtype=np.uint32)
-    return fields.view(np.uint8)
+    shifts = bits * np.arange(4, dtype=np.uint8)
+    return merge_last(binary("shr", words[..., None], shifts, post_ops=[("and", mask)], out_dtype=np.uint8))
 
 
 def _odd_scale(outer: Array, stored: Array) -> Factored:
@@ -134,10 +133,10 @@ def _top_nibbles(words: Array) -> Array:
 
 def _iq2_xxs_codes(blocks: Array) -> Array:
     """A group has two words. The first holds four indices, and the second four times seven signs and the factor."""
-    words = gather(blocks, "groups").reshape(-1, 2)
-    points = words[:, 0].copy().view(np.uint8)
-    signs = _four_fields(words[:, 1].copy(), _STORED_SIGNS)
-    return _look_up(_signed_points("IQ2_XXS"), _indices(points, signs)).reshape(len(blocks), -1)
+    words = blocks["groups"]
+    points = reorder(words[:, 0::2]).view(np.uint8)
+    signs = _four_fields(words[:, 1::2], _STORED_SIGNS)
+    return _look_up(_signed_points("IQ2_XXS"), _indices(points, signs))
 
 
 def _iq2_xxs_scale(blocks: Array) -> Factored:
@@ -151,7 +150,8 @@ def _iq2_xs_codes(blocks: Array) -> Array:
 
 def _codes_with_all_signs(kind: str, high_bits: int, blocks: Array) -> Array:
     indices = _indices(blocks["low"], unpack_part(blocks, "high", high_bits))
-    codes = _points(kind, indices)
+    _, points = _grid(kind)
+    codes = _look_up(points, indices)
     codes |= unpack_part(blocks, "signs", bits=1)
     return codes
 
@@ -159,8 +159,8 @@ def _codes_with_all_signs(kind: str, high_bits: int, blocks: Array) -> Array:
 def _iq3_xxs_codes(blocks: Array) -> Array:
     """Each group has a word with four times seven signs, and the factor."""
     signs = _four_fields(gather(blocks, "groups"), _STORED_SIGNS)
-    codes = _points("IQ3_XXS", blocks["low"])
-    codes |= _look_up(_completed_signs(), signs)
+    codes = _look_up(_point_pairs(), blocks["pairs"])
+    codes |= _unpack_seven_signs(signs).reshape(codes.shape)
     return codes
 
 
@@ -172,8 +172,8 @@ def _iq1_s_codes(blocks: Array) -> Array:
     """Each group has a word with the high three bits of four indices, then the factor, then the sign of the shift."""
     words = gather(blocks, "groups")
     high = _four_fields(words, bits=3)
-    sign_in_each_byte = 0x01010101 << (_IQ1_INDEX_BITS - BYTE_BITS)
-    high_words = high.view("<u4")
+    sign_in_each_byte = EACH_BYTE << (_IQ1_INDEX_BITS - BYTE_BITS)
+    high_words = high.view(np.uint32)
     high_words |= (words >> 15) * np.uint32(sign_in_each_byte)
     return _look_up(_shifted_points(), _indices(blocks["low"], high))
 
@@ -213,7 +213,7 @@ FORMATS = {
         codebook=_shifted_codebook,
     ),
     "IQ2_XXS": _Grid(
-        layout=[SCALE, ("groups", "<u4", 16)],
+        layout=[SCALE, ("groups", "<i4", 16)],
         codes=_iq2_xxs_codes,
         group_size=32,
         scale=_iq2_xxs_scale,
@@ -234,7 +234,7 @@ FORMATS = {
         codebook=partial(_signed_codebook, "IQ2_S", unit=0.125),
     ),
     "IQ3_XXS": _Grid(
-        layout=[SCALE, ("low", "u1", 64), ("groups", "<u4", 8)],
+        layout=[SCALE, ("pairs", "<u2", 32), ("groups", "<i4", 8)],
         codes=_iq3_xxs_codes,
         group_size=32,
         scale=_iq3_xxs_scale,

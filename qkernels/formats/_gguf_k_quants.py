@@ -3,11 +3,10 @@
 import numpy as np
 
 from qkernels.core._interop import Array
-from qkernels.formats._bits import join_bits, unpack_stripes
+from qkernels.formats._bits import EACH_BYTE, join_bits, join_stripes, unpack_stripes
 from qkernels.formats._gguf_format import OFFSET, SCALE, SUPER_BLOCK, BlockFormat, block_offset, block_scale, gather
 from qkernels.weights._assemble import Factored
 
-_EACH_BYTE = 0x01010101
 _SIX_BIT_BIAS = 32
 
 
@@ -22,7 +21,7 @@ def _offset(blocks: Array, factors: Array) -> Factored:
 
 def signed_six_bit_scale(blocks: Array, low: Array, high: Array) -> Factored:
     """From the low four bits and the high two bits of each factor."""
-    factors = join_bits(low, high, low_bits=4).view(np.int8)
+    factors = join_bits(low, low_bits=4, high=high).view(np.int8)
     factors -= _SIX_BIT_BIAS
     return _scale(blocks, factors)
 
@@ -40,13 +39,12 @@ def _q2_offset(blocks: Array) -> Factored:
 
 
 def _q3_codes(blocks: Array) -> Array:
-    high = unpack_stripes(blocks["high"], bits=1, stripe=32)
-    return join_bits(_q2_codes(blocks), high, low_bits=2)
+    return join_stripes(_q2_codes(blocks), low_bits=2, packed=blocks["high"], bits=1, stripe=32)
 
 
 def _q3_scale(blocks: Array) -> Factored:
-    low = unpack_stripes(gather(blocks, "low_factors"), bits=4, stripe=8)
-    high = unpack_stripes(gather(blocks, "high_factors"), bits=2, stripe=4)
+    low = unpack_stripes(blocks["low_factors"], bits=4, stripe=8)
+    high = unpack_stripes(blocks["high_factors"], bits=2, stripe=4)
     return signed_six_bit_scale(blocks, low, high)
 
 
@@ -57,9 +55,9 @@ def _q4_codes(blocks: Array) -> Array:
 def _six_bit_factors(own: Array, shared: Array) -> Array:
     """Eight factors from two words. Four are the low six bits of the bytes of `own`. The others have their top two
     bits above those, and their low four bits in the bytes of `shared`."""
-    first_four = own & (0x3F * _EACH_BYTE)
-    top_bits = (own >> 2) & (0x30 * _EACH_BYTE)
-    low_bits = shared & (0x0F * _EACH_BYTE)
+    first_four = own & (0x3F * EACH_BYTE)
+    top_bits = (own >> 2) & (0x30 * EACH_BYTE)
+    low_bits = shared & (0x0F * EACH_BYTE)
     return np.concatenate([first_four, top_bits | low_bits], axis=-1)
 
 
@@ -72,14 +70,12 @@ def _q4_offset(blocks: Array) -> Factored:
 
 
 def _q5_codes(blocks: Array) -> Array:
-    high = unpack_stripes(blocks["high"], bits=1, stripe=32)
-    return join_bits(_q4_codes(blocks), high, low_bits=4)
+    return join_stripes(_q4_codes(blocks), low_bits=4, packed=blocks["high"], bits=1, stripe=32)
 
 
 def _q6_codes(blocks: Array) -> Array:
     low = unpack_stripes(blocks["low"], bits=4, stripe=64)
-    high = unpack_stripes(blocks["high"], bits=2, stripe=32)
-    return join_bits(low, high, low_bits=4)
+    return join_stripes(low, low_bits=4, packed=blocks["high"], bits=2, stripe=32)
 
 
 def _q6_scale(blocks: Array) -> Factored:

@@ -36,7 +36,7 @@ def four_bit_codes(blocks: Array) -> Array:
 
 
 def _five_bit_codes(blocks: Array) -> Array:
-    return join_bits(four_bit_codes(blocks), unpack_part(blocks, "high", bits=1), low_bits=4)
+    return join_bits(four_bit_codes(blocks), low_bits=4, high=unpack_part(blocks, "high", bits=1))
 
 
 def _tq2_codes(blocks: Array) -> Array:
@@ -53,9 +53,8 @@ def _tq1_codes(blocks: Array) -> Array:
         stop = start + digits * packed.shape[-1]
         stripes = fractions[:, start:stop].reshape(len(blocks), digits, -1)
         powers = 3 ** np.arange(digits, dtype=np.uint8)[:, None]
-        binary("mul", packed[:, None], powers, post_ops=[("and", 0xFF)], out=stripes)
+        binary("mul", packed[:, None], powers, post_ops=[("and", 0xFF), ("mul", 3), ("shr", 8)], out=stripes)
         start = stop
-    binary("mul", fractions, 3, post_ops=[("shr", 8)], out=fractions)
     return fractions
 
 
@@ -83,7 +82,7 @@ def _mxfp4_scale(blocks: Array) -> Factored:
 
 
 def _nvfp4_codes(blocks: Array) -> Array:
-    return unpack_stripes(gather(blocks, "codes"), bits=4, stripe=_NVFP4_GROUP // 2)
+    return unpack_stripes(blocks["codes"], bits=4, stripe=_NVFP4_GROUP // 2)
 
 
 def _nvfp4_scale(blocks: Array) -> Array | Factored:
