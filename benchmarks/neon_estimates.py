@@ -27,11 +27,11 @@ LOOPS = [
     ("chain: quantize; 16 elements", "neon_fused", QUANTIZE, "fmla", 4),
     ("chain: gelu; 16 elements", "neon_fused", GELU, "fmla", 48),
     ("lookup table; 16 elements", "neon_lookup", "run", "tb[lx]", 4),
-    ("matmul f32, 1 row; 256 products", "neon_matmul", "FLOATS_BYTES_1x1", "fmla", 64),
-    ("matmul f32, 6 rows; 768 products", "neon_matmul", "FLOATS_EXPANDED_6x0", "fmla", 192),
-    ("matmul dotprod, 4 bits, 1 row; 256 products", "neon_dotprod_matmul", "BYTES_NIBBLES_1x1", "sdot", 16),
-    ("matmul dotprod, 6 rows; 768 products", "neon_dotprod_matmul", "BYTES_BYTES_6x0", "sdot", 48),
-    ("matmul i8mm, 6 rows; 768 products", "neon_i8mm_matmul", "BYTES_BYTES_6x0", "usmmla", 24),
+    ("matmul f32, 1 row; 256 products", "neon_matmul", "FLOATS_from_8_BITS_by_1", "fmla", 64),
+    ("matmul f32, 6 rows; 768 products", "neon_matmul", "FLOATS_from_EXPANDED_by_6", "fmla", 192),
+    ("matmul dotprod, 4 bits, 1 row; 256 products", "neon_dotprod_matmul", "BYTES_from_4_BITS_by_1", "sdot", 16),
+    ("matmul dotprod, 6 rows; 768 products", "neon_dotprod_matmul", "BYTES_from_8_BITS_by_6", "sdot", 48),
+    ("matmul i8mm, 6 rows; 768 products", "neon_i8mm_matmul", "BYTES_from_8_BITS_by_6", "usmmla", 24),
 ]
 
 

@@ -10,9 +10,8 @@
 enum { QK_CHUNK_LANES = 256, QK_CHUNK_SEGMENTS = 32, QK_TILE_ROWS = 8, QK_TILE_SHEETS = 4 };
 
 typedef struct {
-  uint8_t octets;
+  _Alignas(4) uint8_t octets;
   uint8_t group;  // among those of the chunk
-  bool starts_run;
   bool ends_run;
 } qk_segment;
 
@@ -20,7 +19,8 @@ typedef struct {
   qk_stretch stretch;
   int length;  // with the padding
   int count;
-  bool in_sixteens;  // each segment is a multiple of 16 long
+  bool in_sixteens;    // each segment is a multiple of 16 long
+  bool has_long_runs;  // of several segments
   qk_segment segments[QK_CHUNK_SEGMENTS];
 } qk_chunk;
 
@@ -42,7 +42,6 @@ typedef struct {
   int32_t subtracted;  // from integer activations
   int32_t correction_factor;
   bool needs_sums;
-  bool prepares_pairs;  // for a tile that `adds_before_multiplying`
   // Unless NULL, the row's float32 scales: one for each `group_size` integers.
   const char *scales;
   ptrdiff_t scale_stride, group_size;
@@ -55,8 +54,9 @@ typedef enum {
   QK_FROM_4_BITS,
   QK_FROM_5_BITS,
   QK_FROM_6_BITS,
-  QK_FROM_8_BITS,    // which widened codes are too
-  QK_FROM_CODEBOOK,  // by 4-bit indices
+  QK_FROM_8_BITS,          // which widened codes are too
+  QK_FROM_CODEBOOK,        // by 4-bit indices
+  QK_FROM_SHORT_CODEBOOK,  // likewise, if bfloat16 holds its entries
   QK_FROM_FLOAT16,
   QK_FROM_BFLOAT16,
   QK_FROM_EXPANDED,
@@ -66,7 +66,6 @@ typedef enum {
 // The weights of a chunk as the lanes that an engine multiplies, for when many rows will share them.
 typedef struct {
   _Alignas(QK_LINE) char lines[QK_CHUNK_LANES + 1][QK_SHEET_LINE];  // the spare line staggers sheets in the cache
-  int32_t pair_sums[QK_CHUNK_SEGMENTS][QK_SHEET];                   // for a tile that `adds_before_multiplying`
 } qk_expanded_sheet;
 
 // What is the same for all tiles of a product.
@@ -119,7 +118,6 @@ typedef struct {
   const qk_parameters *parameters;
   const char *codes;
   int width;
-  bool prepares_pairs;
 } qk_expansion;
 
 // A few rows by a small matrix, whose weights are float32 rows of QK_SHEET values.
@@ -136,7 +134,18 @@ typedef struct {
   bool exact;
 } qk_small_product;
 
-enum { QK_SMALL_K = 32 };
+enum { QK_SMALL_K = 32, QK_THIN_N = 4 };
+
+// A chunk of some rows by a few columns, which are float32 and dense along K.
+typedef struct {
+  _Alignas(QK_LINE) float weights[QK_THIN_N][QK_CHUNK_LANES];
+  int length, n;
+  const qk_record *x;
+  ptrdiff_t rows;
+  char *totals;
+  ptrdiff_t totals_stride;
+  bool starts, exact;
+} qk_thin_product;
 
 typedef struct qk_engine {
   const char *name;
@@ -153,11 +162,9 @@ typedef struct qk_engine {
   void (*lower)(const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *to);
   void (*expand)(const qk_expansion *from, qk_expanded_sheet *to);  // NULL for bytes, which widening expands
   qk_tile_shape tiles[QK_SOURCES][QK_TILE_ROWS + 1];                // by height
-  // Winograd's inner product, for expanded words: see `pairs.inc`.
-  qk_tile_shape adds_before_multiplying;
   // Floats only.
   void (*convert_small)(qk_plain codes, int k, bool is_signed, float *weights);
   void (*multiply_small)(const qk_small_product *product);
+  void (*convert_thin)(const char *codes, int length, bool is_signed, float *weights);
+  void (*multiply_thin)(const qk_thin_product *product);
 } qk_engine;
-
-enum { QK_PAIRED_ROWS = 4, QK_LARGEST_WORD = 32500 };  // a word and a centred code must add up within int16

@@ -29,7 +29,6 @@ typedef struct {
   ptrdiff_t strip_columns;            // enough columns to make starting the chain a small share
   ptrdiff_t lowered_bytes;            // of activations that a thread holds, as far as K allows
   int weight_prefetch_bytes;
-  bool has_adding_pipes;  // vector additions do not compete with multiplications
 } qk_tuning;
 
 // A job that moves more than this finds little of its input in the last-level cache, which others share.

@@ -162,9 +162,11 @@ typedef struct {
   int prefetch_bytes;
 } qk_parameter_use;
 
-// "Widened" codes are the lines of a whole sheet of 8-bit codes.
+// "Widened" codes are the lines of a whole sheet of 8-bit codes, for up to 1024 k. A spare line staggers the sheets.
+enum { QK_WIDENED_BYTES = 1024 * QK_SHEET + QK_SHEET_LINE };
+
 typedef struct qk_codec_kernels {
-  // Widens `length` k of up to a sheet of plain bytes, and adds `bias` to each.
+  // Widens `length` k of some sheets of plain bytes, and adds `bias` to each.
   void (*gather)(qk_plain codes, ptrdiff_t length, int bias, char *widened);
   // Widens a stretch of a sheet's integer codes. With `looks_up`, it puts them through the byte codebook.
   void (*widen)(const qk_format *format, qk_sheet sheet, const qk_stretch *stretch, bool looks_up, int prefetch_bytes,

@@ -119,7 +119,6 @@ cdef extern from "qkernels/tuning.h" nogil:
     ctypedef struct qk_tuning:
         ptrdiff_t l1_bytes, l2_bytes, l3_bytes, shortest_streamed_bytes, block_rows, strip_columns, lowered_bytes
         int prefetch_bytes, weight_prefetch_bytes, relay_bytes
-        bint has_adding_pipes
         float thread_nanoseconds, task_nanoseconds, staging_nanoseconds, row_nanoseconds, packing_nanoseconds
         float weight_bytes_per_nanosecond
 

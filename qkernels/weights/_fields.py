@@ -142,8 +142,9 @@ def _factored_fields(given: Factored, name: str, grid: Grid) -> dict[str, Field]
     if _rows(factors) == 1 or not fits_blocks:
         return real_fields(given.product(), name, grid)
     field = _real_field(Grid(grid.shape, sharing * (grid.group_size or 1)).check(outer, name), name, sharing)
-    largest_factor = float(np.abs(_factor_values(given.kind)).max())
-    if not _largest_magnitude(field.values) * largest_factor < np.finfo(np.float32).max.item():
+    largest_factor = float(np.nanmax(np.abs(_factor_values(given.kind))))
+    has_nan = given.kind == "e4m3" and (factors & 127).max() == 127
+    if has_nan or not _largest_magnitude(field.values) * largest_factor < np.finfo(np.float32).max.item():
         finite_floats(given.product(), name)
     return {name: field, f"{name}_factors": Field(factors, given.kind, 1)}
 

@@ -175,15 +175,15 @@ def test_scattered_groups(matmul_backend):
 
 
 def test_trace_names_the_kernel_and_says_why(matmul_backend):
-    x, w = gaussian(2, 64), qk.quantize_weights(gaussian(64, 3), bits=4)
+    x, w = gaussian(2, 64), qk.quantize_weights(gaussian(64, 32), bits=4)
     with qk.trace() as calls:
         qk.matmul(x, w)
         qk.matmul(x, w, compute="bf16")
-        qk.matmul(x, qk.quantize_weights(gaussian(64, 3), group_size=5), compute="int8")
+        qk.matmul(x, qk.quantize_weights(gaussian(64, 32), group_size=5), compute="int8")
         qk.matmul(x[:, ::-1], np.ones((64, 3), i8))
     plain, halves, odd, copied = calls
     assert (plain.kernel, plain.reason, plain.dtypes) == ("f32_w4_packed", "", ("float32", "int4", "float32"))
-    assert plain.shapes == ((2, 64), (64, 3), (2, 3))
+    assert plain.shapes == ((2, 64), (64, 32), (2, 32))
     assert (halves.kernel == "bf16_w4_packed") == (matmul_backend == "avx512_bf16") == (not halves.reason)
     assert (odd.kernel, "group_size" in odd.reason) == ("f32_w8_expanded", True)
     assert copied.copied_bytes == x.nbytes

@@ -1,7 +1,6 @@
 #include "qkernels/simd/avx512.h"
 
 #define VNNI(op) _mm512_##op##_epi32
-#define ADDS_BEFORE_MULTIPLYING
 #include "x86.inc"
 #include "kernel.inc"
 

@@ -43,16 +43,17 @@ static ptrdiff_t cut_segments(qk_chunk *chunk, limits limit, ptrdiff_t end) {
   ptrdiff_t k = chunk->stretch.start;
   ptrdiff_t group_end = limit.group == NEVER ? NEVER : (chunk->stretch.first_group + 1) * limit.group;
   ptrdiff_t x_group_end = limit.x_group == NEVER ? NEVER : qk_round_up(k + 1, limit.x_group);
-  qk_segment segment = {.ends_run = true};
+  qk_segment segment = {0};
   chunk->in_sixteens = true;
+  chunk->has_long_runs = false;
   for (chunk->count = 0; k < end && chunk->count < QK_CHUNK_SEGMENTS; chunk->count++) {
     ptrdiff_t next = QK_MIN(QK_MIN(k + limit.longest, end), QK_MIN(group_end, x_group_end));
     const bool has_only_padding_left = next >= chunk->stretch.start + chunk->stretch.length;
     if (has_only_padding_left) next = end;
     segment.octets = (uint8_t)((next - k) / QK_OCTET);
-    segment.starts_run = segment.ends_run;
     segment.ends_run = next == x_group_end || next == end;
     chunk->segments[chunk->count] = segment;
+    chunk->has_long_runs |= !segment.ends_run;
     chunk->in_sixteens &= segment.octets % 2 == 0;
     if (next == group_end) {
       group_end += limit.group;

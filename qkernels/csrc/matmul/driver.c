@@ -137,8 +137,9 @@ static int run_tasks(shared_state *shared) {
 
 static const char *name_of_source(const qk_schedule *schedule) {
   if (schedule->is_small) return "small";
+  if (schedule->is_thin) return "thin";
   const qk_route route = qk_choose_route(schedule, schedule->block_rows, true, true);
-  if (route.expands) return schedule->uses_pairs ? "paired" : "expanded";
+  if (route.expands) return "expanded";
   return route.widens ? "widened" : "packed";
 }
 

@@ -46,7 +46,7 @@ static const qk_engine *engine_for(qk_schedule *schedule, const qk_backend *back
   const qk_matmul *matmul = schedule->matmul;
   const qk_format *format = schedule->format;
   const bool x_is_float = qk_is_float(matmul->x.type);
-  if (schedule->is_small) return backend->floats;
+  if (schedule->is_small || schedule->is_thin) return backend->floats;
   if (schedule->constants.dequantized) {
     schedule->uses_column_sums = matmul->x.type == QK_S16 && matmul->weights.column_sums;
     if (matmul->exact)
@@ -75,6 +75,8 @@ static void set_constants(qk_schedule *schedule) {
   constants->has_zero_points = format->fields[QK_ZERO_POINT].type != QK_CONSTANT;
   constants->has_offsets = format->has_offset;
   constants->exact = schedule->matmul->exact;
+  // Whole numbers within 255 of zero, times a power of two.
+  schedule->is_codebook_short = format->integer_unit;
   for (int i = 0; i < QK_CODEBOOK; i++) {
     constants->codebook[i] = format->has_codebook ? format->codebook[i] : (float)(i - format->zero_bias);
     constants->byte_codebook[i] = format->byte_codebook[i] ^ flipped_bit;
@@ -98,14 +100,10 @@ void qk_choose_engine(qk_schedule *schedule, const qk_backend *backend) {
   const qk_format *format = schedule->format;
   const bool has_odd_groups = format->varies_along_k && format->group_size % QK_OCTET;
   schedule->is_small = is_small(matmul);
-  schedule->constants.dequantized = has_odd_groups || schedule->is_small;
+  schedule->is_thin = !schedule->is_small && format->n <= QK_THIN_N && matmul->x.type != QK_S16;
+  schedule->constants.dequantized = has_odd_groups || schedule->is_small || schedule->is_thin;
   schedule->engine = engine_for(schedule, backend);
   schedule->has_long_sums = matmul->exact && format->k > qk_short_k(matmul->x.type);
-  // With short segments, starting and scaling the sums would take up the adding pipes.
-  const bool has_long_segments = !format->varies_along_k || format->group_size >= 64;
-  schedule->uses_pairs = schedule->engine->adds_before_multiplying.run && schedule->tuning->has_adding_pipes &&
-                         qk_is_float(matmul->x.type) && has_long_segments && format->n >= 2 * QK_SHEET &&
-                         schedule->rows > schedule->engine->most_unexpanded_rows;
   set_constants(schedule);
 }
 
@@ -132,6 +130,9 @@ qk_route qk_choose_route(const qk_schedule *schedule, ptrdiff_t rows, bool is_wh
   if (schedule->constants.dequantized || (engine->expand && rows > engine->most_unexpanded_rows)) return expanded;
 
   const qk_source packed = is_in_place ? packed_source(schedule, in_sixteens) : QK_SOURCES;
+  const bool has_short_codebook = packed == QK_FROM_CODEBOOK && schedule->is_codebook_short;
+  if (has_short_codebook && rows <= 2 && engine->tiles[QK_FROM_SHORT_CODEBOOK][1].run)
+    return (qk_route){QK_FROM_SHORT_CODEBOOK};
   const bool has_tiles = packed != QK_SOURCES && engine->tiles[packed][1].run;
   const bool has_tall_tiles = has_tiles && engine->tiles[packed][4].run;
   if (has_tall_tiles || (has_tiles && rows <= 2)) return (qk_route){packed};

@@ -42,7 +42,7 @@ QK_INLINE vf32 value_at(qk_type type, const qk_expansion *from, int k, int group
 
 // Writes the lanes of a quad from its four values.
 QK_INLINE void store_quad(kind kind, const vf32 values[QK_QUAD], char *line) {
-  QK_UNROLL for (int part = 0; part < PARTS(kind); part++) {
+  QK_UNROLL for (int part = 0; part < parts_of((form){kind}); part++) {
     vi32 lanes = (vi32)values[part];
 #ifdef HAS_WORDS
     if (kind == WORDS) lanes = pair_words(v_round(values[part]), v_round(values[part + 2]));
@@ -96,5 +96,4 @@ QK_INLINE void expand(kind kind, const qk_expansion *given, qk_expanded_sheet *r
   } else {
     expand_bytes(kind, &from, to);
   }
-  if (kind == WORDS && from.prepares_pairs) prepare_column_pairs(from.chunk, to);
 }

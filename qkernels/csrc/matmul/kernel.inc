@@ -10,6 +10,7 @@
 //   BF16   split_bf16 and dot_bf16, as for words
 // It ends with ENGINE(symbol, kind) for each engine that it exports.
 #include "qkernels/engine.h"
+#include "qkernels/program.h"
 #include "qkernels/simd/elements.h"
 #include "../weights/quads.inc"
 
@@ -25,10 +26,13 @@ typedef struct {
   int rows, vectors;
 } form;
 
+// As a function, this does not hide a loop's bound from the pragma that unrolls it.
+QK_INLINE int parts_of(form f) { return PARTS(f.kind); }
+
 enum { MOST_VECTORS = 8 };
 
 #define EACH_ROW QK_UNROLL for (int r = 0; r < f.rows; r++)
-#define EACH_LANE QK_UNROLL for (int lane = 0; lane < 2 * PARTS(f.kind); lane++)
+#define EACH_LANE QK_UNROLL for (int lane = 0; lane < 2 * parts_of(f); lane++)
 #define EACH_VECTOR QK_UNROLL for (int v = 0; v < f.vectors; v++)
 
 // Hides a pointer's value, so that the compiler steps it instead of keeping every address that it will have.
@@ -49,7 +53,7 @@ enum { MOST_VECTORS = 8 };
 #include "multiply.inc"
 #include "totals.inc"
 #include "tile.inc"
-#include "pairs.inc"
 #include "expand.inc"
 #include "small.inc"
+#include "thin.inc"
 #include "shapes.inc"

@@ -233,7 +233,7 @@ QK_INLINE void lower_to_integers(kind kind, const qk_lowering *how, const qk_chu
     const bool is_ready = how->type == QK_F32 && chunk->stretch.length == chunk->length;
     if (!is_ready) convert_chunk(how, chunk, from, converted.lanes, true);
     const int32_t *floats = is_ready ? (const int32_t *)from : converted.lanes;
-    quantize(chunk, floats, kind == BYTES ? INT8_MAX : QK_LARGEST_WORD, rounded.lanes, &sums, record);
+    quantize(chunk, floats, kind == BYTES ? INT8_MAX : INT16_MAX, rounded.lanes, &sums, record);
   } else {
     convert_chunk(how, chunk, from, rounded.lanes, false);
     copy_scales(how, chunk, record);

@@ -80,9 +80,9 @@ QK_INLINE void multiply_one_row(form f, sums sum, const code_cursor *at, int oct
   QK_UNROLL for (int half = 0; half < 2; half++) {
     const int32_t *lanes = x + half * PARTS(f.kind);
     float factor[QK_QUAD];
-    QK_UNROLL for (int part = 0; part < PARTS(f.kind); part++) factor[part] = ((const float *)lanes)[part];
+    QK_UNROLL for (int part = 0; part < parts_of(f); part++) factor[part] = ((const float *)lanes)[part];
     EACH_VECTOR {
-      QK_UNROLL for (int part = 0; part < PARTS(f.kind); part++) {
+      QK_UNROLL for (int part = 0; part < parts_of(f); part++) {
         const vi32 w = load_weights(f, vector_at(f, at, v), 2 * octet + half, part, u, v);
         const int copy = (half * PARTS(f.kind) + part) % copies_of_sums(f);
         multiply_add(f, &sum[copy][v], w, lanes + part, &factor[part]);

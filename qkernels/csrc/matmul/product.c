@@ -27,11 +27,8 @@ static void choose_tiles(tiling *tiles, const qk_schedule *schedule, ptrdiff_t r
   const qk_engine *engine = schedule->engine;
   tiles->route = qk_choose_route(schedule, rows, is_whole_sheet, in_sixteens);
   tiles->band_count = 0;
-  tiles->sheets = 1;
-  if (schedule->uses_pairs && tiles->route.expands && is_whole_sheet) {
-    add_band(tiles, engine->adds_before_multiplying, QK_PAIRED_ROWS, rows / QK_PAIRED_ROWS);
-    rows %= QK_PAIRED_ROWS;
-  }
+  const bool mostly_gathers = schedule->matmul->weights.is_plain && rows <= QK_TILE_ROWS && !tiles->route.expands;
+  tiles->sheets = mostly_gathers ? QK_TILE_SHEETS : 1;
   const qk_tile_shape *by_height = engine->tiles[tiles->route.source];
   for (ptrdiff_t height = QK_MIN(rows, QK_TILE_ROWS); rows > 0; height--) {
     if (!by_height[height].run || height > rows) continue;
@@ -45,19 +42,19 @@ static void choose_tiles(tiling *tiles, const qk_schedule *schedule, ptrdiff_t r
 }
 
 ptrdiff_t qk_columns_written(const qk_schedule *schedule, ptrdiff_t rows, ptrdiff_t columns) {
-  if (schedule->is_small) return columns;
+  if (schedule->is_small || schedule->is_thin) return columns;
   tiling tiles;
   choose_tiles(&tiles, schedule, rows, true, true);
   return qk_round_up(columns, tiles.sheets * QK_SHEET);
 }
 
-static qk_plain plain_sheet(const qk_matmul_task *task, ptrdiff_t column, ptrdiff_t k) {
+static qk_plain plain_sheets(const qk_matmul_task *task, ptrdiff_t column, ptrdiff_t k, int sheets) {
   const qk_weights *weights = &task->matmul->weights;
   return (qk_plain){
       .data = (char *)task->matrix + k * weights->k_stride + column * weights->column_stride,
       .k_stride = weights->k_stride,
       .column_stride = weights->column_stride,
-      .columns = QK_MIN(weights->format->n - column, QK_SHEET),
+      .columns = QK_MIN(weights->format->n - column, sheets * QK_SHEET),
   };
 }
 
@@ -76,12 +73,8 @@ static const char *prepare_sheet(const qk_matmul_task *task, qk_route route, con
   if (route.widens) {
     char *widened = task->space->widened + index * QK_WIDENED_BYTES;
     const bool looks_up = format->has_codebook && schedule->engine->multiplies_integers;
-    if (task->matmul->weights.is_plain) {
-      schedule->codec->gather(plain_sheet(task, column, chunk->stretch.start), chunk->stretch.length, format->zero_bias,
-                              widened);
-    } else {
+    if (!task->matmul->weights.is_plain)
       schedule->codec->widen(format, sheet, &chunk->stretch, looks_up, schedule->parameter_use.prefetch_bytes, widened);
-    }
     codes = widened;
   }
   if (!route.expands) return codes;
@@ -92,10 +85,21 @@ static const char *prepare_sheet(const qk_matmul_task *task, qk_route route, con
       .parameters = parameters,
       .codes = codes,
       .width = sheet.width,
-      .prepares_pairs = schedule->uses_pairs,
   };
   schedule->engine->expand(&expansion, &task->space->expanded[index]);
   return task->space->expanded[index].lines[0];
+}
+
+static const char *prepare_sheets(const qk_matmul_task *task, qk_route route, const qk_chunk *chunk, ptrdiff_t column,
+                                  int sheets) {
+  const qk_schedule *schedule = task->schedule;
+  if (task->matmul->weights.is_plain) {
+    const qk_plain codes = plain_sheets(task, column, chunk->stretch.start, sheets);
+    schedule->codec->gather(codes, chunk->stretch.length, schedule->format->zero_bias, task->space->widened);
+  }
+  const char *first = prepare_sheet(task, route, chunk, column, 0);
+  for (int i = 1; i < sheets; i++) prepare_sheet(task, route, chunk, column + i * QK_SHEET, i);
+  return first;
 }
 
 // Few rows follow their own stream of codes. With many, the tiles of the first band share out the next chunk's.
@@ -120,7 +124,7 @@ static void plan_prefetching(qk_tile *tile, const qk_matmul_task *task, const ti
   const ptrdiff_t chunk_end = QK_SHEET * stretch->codes + stretch->length / QK_OCTET * octet_bytes;
   tile->next = sheet + (ends_sheet ? tile->sheets * sheet_bytes : chunk_end);
   const ptrdiff_t with_parameters = octet_bytes + octet_bytes / 4;
-  tile->next_step = QK_MIN(qk_ceil_div(with_parameters, sharing_tiles), QK_LINE);
+  tile->next_step = QK_MIN(qk_ceil_div(with_parameters, sharing_tiles), QK_LINE / 2);
 }
 
 static void multiply_chunk(const qk_matmul_task *task, const qk_span *span, ptrdiff_t c, const tiling *tiles,
@@ -141,8 +145,7 @@ static void multiply_chunk(const qk_matmul_task *task, const qk_span *span, ptrd
   };
   const bool subtracts_sums = task->column_sums && span->ends_k && c == span->count - 1 && !schedule->has_long_sums;
   if (subtracts_sums) tile.column_sums = task->column_sums + column;
-  tile.codes = prepare_sheet(task, tiles->route, tile.chunk, column, 0);
-  for (int i = 1; i < sheets; i++) prepare_sheet(task, tiles->route, tile.chunk, column + i * QK_SHEET, i);
+  tile.codes = prepare_sheets(task, tiles->route, tile.chunk, column, sheets);
   plan_prefetching(&tile, task, tiles, column);
   for (const band *band = tiles->bands; band < tiles->bands + tiles->band_count; band++) {
     tile.row_tiles = band->count;
@@ -162,7 +165,40 @@ static void multiply_columns(const qk_matmul_task *task, const qk_span *span, co
   }
 }
 
+static void read_thin_columns(const qk_matmul_task *task, const qk_chunk *chunk, qk_thin_product *to) {
+  const qk_schedule *schedule = task->schedule;
+  const qk_weights *weights = &task->matmul->weights;
+  if (weights->is_plain && weights->k_stride == 1) {
+    for (int column = 0; column < to->n; column++) {
+      const char *codes = plain_sheets(task, column, chunk->stretch.start, 1).data;
+      schedule->engine->convert_thin(codes, to->length, schedule->format->zero_bias != 0, to->weights[column]);
+    }
+    return;
+  }
+  const float *rows =
+      (const float *)prepare_sheets(task, qk_choose_route(schedule, task->rows, false, false), chunk, 0, 1);
+  for (int column = 0; column < to->n; column++)
+    for (int k = 0; k < to->length; k++) to->weights[column][k] = rows[k * QK_SHEET + column];
+}
+
+static void multiply_thin(const qk_matmul_task *task, const qk_span *span) {
+  qk_thin_product product;
+  product.n = (int)task->columns;
+  product.rows = task->rows;
+  product.totals = task->totals;
+  product.totals_stride = task->totals_stride;
+  product.exact = task->matmul->exact;
+  for (ptrdiff_t c = 0; c < span->count; c++) {
+    product.length = (int)span->chunks[c].stretch.length;
+    product.x = span->records + c * task->rows;
+    product.starts = c == 0 && span->starts_totals;
+    read_thin_columns(task, &span->chunks[c], &product);
+    task->schedule->engine->multiply_thin(&product);
+  }
+}
+
 void qk_multiply_span(const qk_matmul_task *task, const qk_span *span) {
+  if (task->schedule->is_thin) return multiply_thin(task, span);
   bool in_sixteens = true;
   for (ptrdiff_t c = 0; c < span->count; c++) in_sixteens &= span->chunks[c].in_sixteens;
   const ptrdiff_t end = task->first_column + task->columns;
@@ -185,7 +221,7 @@ void qk_multiply_small(const qk_matmul_task *task) {
   const qk_format *format = schedule->format;
   float *weights = (float *)task->space->expanded->lines;
   if (matmul->weights.is_plain) {
-    schedule->engine->convert_small(plain_sheet(task, 0, 0), (int)format->k, format->zero_bias != 0, weights);
+    schedule->engine->convert_small(plain_sheets(task, 0, 0, 1), (int)format->k, format->zero_bias != 0, weights);
   } else {
     prepare_sheet(task, qk_choose_route(schedule, task->rows, format->n > QK_PANEL, false), schedule->chunks, 0, 0);
   }

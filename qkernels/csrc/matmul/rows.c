@@ -10,7 +10,6 @@ void qk_lower_rows(const qk_matmul_task *task, const qk_span *span) {
       .type = matmul->x.type,
       .correction_factor = constants->has_zero_points ? -1 : -constants->zero_bias,
       .needs_sums = constants->has_offsets,
-      .prepares_pairs = schedule->uses_pairs,
       .scale_stride = matmul->x_scale_stride,
       .group_size = matmul->x_group_size,
   };

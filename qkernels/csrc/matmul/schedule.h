@@ -25,10 +25,10 @@ typedef struct {
   const qk_codec_kernels *codec;
   const qk_engine *engine;
   const char *reason;
-  bool is_small;
+  bool is_small, is_thin;
+  bool is_codebook_short;
   bool uses_column_sums;
   bool has_long_sums;  // an exact sum could leave int32
-  bool uses_pairs;     // many rows take the tile that `adds_before_multiplying`
   qk_parameter_use parameter_use;
 
   // Leading axes along which the weights change make batches; the others make rows.

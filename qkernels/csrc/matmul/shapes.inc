@@ -9,12 +9,15 @@
 #if REGISTERS * VBYTES == 32 * 64
 #define SOME_ROWS(X, ...) FEW_ROWS(X, __VA_ARGS__) X(__VA_ARGS__, 8)
 #define ALL_ROWS(X, ...) UP_TO_SIX(X, __VA_ARGS__) X(__VA_ARGS__, 8)
+#define WORD_LOOKUP_TILES(X) X(FLOATS, SHORT_CODEBOOK, 1) X(FLOATS, SHORT_CODEBOOK, 2)
 #else  // a taller tile would leave no registers for unpacking
 #define SOME_ROWS FEW_ROWS
+#define WORD_LOOKUP_TILES(X)
 #define ALL_ROWS(X, ...) FEW_ROWS(X, __VA_ARGS__) X(__VA_ARGS__, 3)
 #endif
 
 #define FLOATS_TILES(X) \
+  WORD_LOOKUP_TILES(X) \
   ALL_ROWS(X, FLOATS, 8_BITS) ALL_ROWS(X, FLOATS, 4_BITS) SOME_ROWS(X, FLOATS, CODEBOOK) \
   SOME_ROWS(X, FLOATS, FLOAT16) SOME_ROWS(X, FLOATS, BFLOAT16) SHARED_ROWS(X, FLOATS, EXPANDED)
 #define WORDS_TILES(X) ALL_ROWS(X, WORDS, 8_BITS) SOME_ROWS(X, WORDS, 4_BITS) SHARED_ROWS(X, WORDS, EXPANDED)
@@ -53,10 +56,10 @@ enum { MOST_UNEXPANDED_ROWS = VBYTES == 64 ? 64 : REGISTERS == 32 ? 16 : 8 };
   .name = "f32", .longest_segment = 256, .longest_narrow_segment = 256, .highest_byte = UINT8_MAX, \
   .needs_near_zeros = LOOKS_UP_NIBBLES, .prefers_codebooks = LOOKS_UP_NIBBLES, .expand = expand_FLOATS, \
   .most_unexpanded_rows = VBYTES == 64 ? 128 : MOST_UNEXPANDED_ROWS, \
-  .convert_small = convert_small, .multiply_small = multiply_small
+  .convert_small = convert_small, .multiply_small = multiply_small, .convert_thin = convert_thin, .multiply_thin = multiply_thin
 #define WORDS_FIELDS \
   .name = "int16", .longest_segment = 256, .longest_narrow_segment = 256, .highest_byte = UINT8_MAX, \
-  .expand = expand_WORDS, .most_unexpanded_rows = MOST_UNEXPANDED_ROWS, .adds_before_multiplying = TILE_IN_PAIRS
+  .expand = expand_WORDS, .most_unexpanded_rows = MOST_UNEXPANDED_ROWS
 #define BF16_FIELDS \
   .name = "bf16", .longest_segment = 2 * QK_CHUNK_LANES, .longest_narrow_segment = 2 * QK_CHUNK_LANES, \
   .highest_byte = UINT8_MAX, .needs_near_zeros = true, .prefers_codebooks = true, .expand = expand_BF16, \
@@ -74,7 +77,6 @@ enum { MOST_UNEXPANDED_ROWS = VBYTES == 64 ? 64 : REGISTERS == 32 ? 16 : 8 };
   kind##_TILES(DEFINE_TILE) \
   static void lower_##kind(const qk_lowering *how, const qk_chunk *chunk, const char *from, qk_record *to) { \
     lower(kind, how, chunk, from, to); \
-    if (kind == WORDS && how->prepares_pairs) prepare_row_pairs(chunk, to); \
   } \
   static inline void expand_##kind(const qk_expansion *from, qk_expanded_sheet *to) { expand(kind, from, to); } \
   const qk_engine symbol = { \

@@ -5,8 +5,6 @@
 
 #include "schedule.h"
 
-enum { QK_WIDENED_BYTES = 4 * QK_CHUNK_LANES * QK_SHEET + QK_SHEET_LINE };  // of a sheet; the spare line staggers them
-
 // A thread's scratch memory.
 typedef struct {
   _Alignas(QK_LINE) ptrdiff_t lowered_block;  // which block of rows the records hold, or -1

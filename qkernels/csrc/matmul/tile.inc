@@ -13,21 +13,25 @@ typedef struct {
 
 QK_INLINE bool is_tall(form f) { return f.rows > 4; }
 
-QK_INLINE void prefetch_codes(form f, const position *at) {
+QK_INLINE void prefetch_codes(form f, const position *at, int units) {
   QK_UNROLL for (int v = 0; v < f.vectors; v += SHEET_VECTORS) {
-    QK_UNROLL for (int line = 0; line < unit_bytes(f); line += QK_LINE) {
-      __builtin_prefetch(vector_at(f, &at->codes, v) + at->ahead + line);
-    }
+    const int bytes = units * unit_bytes(f);
+    QK_UNROLL for (int line = 0; line < bytes; line += QK_LINE)
+        __builtin_prefetch(vector_at(f, &at->codes, v) + at->ahead + line);
   }
 }
 
-// Once for each unit.
-QK_INLINE void prefetch(form f, position *at) {
-  if (f.source != QK_FROM_EXPANDED && (!is_tall(f) || at->ahead)) return prefetch_codes(f, at);
-  if (!is_tall(f)) return;
-  __builtin_prefetch(at->next, 0, 2);
-  at->next += at->next_step;
-  EACH_LANE if (lane % 4 == 0) __builtin_prefetch(at->next_rows += 2 * QK_QUAD * f.rows * QK_MIN(PARTS(f.kind), 2));
+// A tall tile has no registers for prefetching within its innermost loop. It does so before each few lanes.
+enum { LANES_PER_PREFETCH = 8 };
+
+QK_INLINE void prefetch_for_tall_tile(form f, position *at, ptrdiff_t lanes) {
+  const int octets = LANES_PER_PREFETCH / (2 * PARTS(f.kind));
+  if (f.source != QK_FROM_EXPANDED && at->ahead) return prefetch_codes(f, at, octets);
+  QK_UNROLL for (int i = 0; i < octets; i += 2) __builtin_prefetch(at->next + i * at->next_step, 0, 2);
+  at->next += (size_t)lanes / (2 * PARTS(f.kind)) * at->next_step;
+  const int row_bytes = f.rows * LANES_PER_PREFETCH * (int)sizeof *at->x;
+  QK_UNROLL for (int line = 0; line < row_bytes; line += QK_LINE) __builtin_prefetch(at->next_rows + line);
+  at->next_rows += f.rows * lanes * sizeof *at->x;
 }
 
 // A step is an octet, or two if a unit has several. So a unit of four takes two steps.
@@ -37,7 +41,7 @@ QK_INLINE void multiply_step(form f, sums sum, position *at, unpacker *u) {
     multiply_octet(f, sum, &at->codes, 2, at->x, u);
     multiply_octet(f, sum, &at->codes, 3, at->x + lanes, u);
   } else {
-    prefetch(f, at);
+    if (!is_tall(f) && f.source != QK_FROM_EXPANDED) prefetch_codes(f, at, 1);
     multiply_octet(f, sum, &at->codes, 0, at->x, u);
     if (unit_octets(f) > 1) multiply_octet(f, sum, &at->codes, 1, at->x + lanes, u);
   }
@@ -52,9 +56,13 @@ QK_INLINE void sum_segment(form f, const qk_tile_constants *constants, const qk_
     EACH_VECTOR u->zero[v] = prepare_zero(f, parameter_at(s.zero_points, v));
   QK_UNROLL for (int r = 0; r < f.rows * copies_of_sums(f); r++) EACH_VECTOR sum[r][v] = (partial_sum){0};
   if (f.kind == BYTES && has_plain_sums(f)) add_corrections(f, constants, x, s, sum);
-  const int32_t *end = at->x + s.cut.octets * 2 * PARTS(f.kind);
+  const int32_t *end = at->x + s.cut->octets * 2 * PARTS(f.kind);
   do {
-    multiply_step(f, sum, at, u);
+    const int32_t *pause = is_tall(f) ? QK_MIN(end, at->x + LANES_PER_PREFETCH) : end;
+    if (is_tall(f)) prefetch_for_tall_tile(f, at, pause - at->x);
+    do {
+      multiply_step(f, sum, at, u);
+    } while (at->x < pause);
   } while (at->x < end);
   finish_sums(f, sum);
   if (f.kind == BYTES && !has_plain_sums(f)) add_corrections(f, constants, x, s, sum);
@@ -97,8 +105,8 @@ QK_INLINE void run_columns(form f, const qk_tile *restrict tile, ptrdiff_t row, 
   unpacker u;
   start_unpacker(f, constants, &u);
   if (subtracts_zero_points(f)) EACH_VECTOR u.zero[v] = prepare_zero(f, v_int(constants->zero_bias));
-  run_sums run;
-  if (f.kind == BYTES) EACH_ROW EACH_VECTOR run[r][v] = v_float(0);
+  run_sums held;
+  if (f.kind == BYTES) start_held_sums(f, tile->chunk, &place, held);
 
   const int count = tile->chunk->count;
   for (int index = 0; index < count; index++) {
@@ -112,12 +120,15 @@ QK_INLINE void run_columns(form f, const qk_tile *restrict tile, ptrdiff_t row, 
     } else if (constants->exact) {
       const bool subtracts = tile->column_sums && index == count - 1;
       add_exact_sums(f, x, sum, subtracts ? tile->column_sums + first_vector * LANES : NULL, &place);
-    } else if (f.kind == BYTES && (REGISTERS > 16 || !(s.cut.starts_run && s.cut.ends_run))) {
-      add_to_run(f, constants, x, s, sum, run, &place);
-    } else {
+    } else if (f.kind != BYTES) {
       add_integer_sums(f, constants, x, s, sum, &place);
+    } else if (tile->chunk->has_long_runs) {
+      add_to_held_run(f, constants->has_offsets, x, s, sum, held, &place);
+    } else {
+      add_to_held_totals(f, constants->has_offsets, x, s, sum, held);
     }
   }
+  if (f.kind == BYTES && !constants->exact && !tile->chunk->has_long_runs) UPDATE(&place, ((void)total, held[r][v]));
 }
 
 QK_INLINE void run_tile(form f, const qk_tile *tile) {

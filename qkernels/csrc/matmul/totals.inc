@@ -42,20 +42,20 @@ QK_INLINE vi32 parameter_at(const void *first, int v) {
 // A segment, and its parameters from the tile's first column on.
 typedef struct {
   int index;
-  qk_segment cut;
+  const qk_segment *cut;
   const float *scales;
   const int32_t *zero_points;
   const float *offsets;
 } segment;
 
 QK_INLINE segment find_segment(const qk_chunk *chunk, const qk_parameters *parameters, int index, int column) {
-  const qk_segment cut = chunk->segments[index];
+  const qk_segment *cut = &chunk->segments[index];
   return (segment){
       .index = index,
       .cut = cut,
-      .scales = &parameters->scale[cut.group][column],
-      .zero_points = &parameters->zero_point[cut.group][column],
-      .offsets = &parameters->offset[cut.group][column],
+      .scales = &parameters->scale[cut->group][column],
+      .zero_points = &parameters->zero_point[cut->group][column],
+      .offsets = &parameters->offset[cut->group][column],
   };
 }
 
@@ -96,21 +96,40 @@ QK_INLINE void add_offsets(form f, const qk_record *x, segment s, run_sums run) 
   EACH_ROW EACH_VECTOR run[r][v] = v_fma((vf32)parameter_at(s.offsets, v), v_float(x[r].sum[s.index]), run[r][v]);
 }
 
-// For a run of one segment.
+QK_INLINE void weigh_sums(form f, bool has_offsets, const qk_record *x, segment s, sums sum, run_sums run) {
+  EACH_ROW EACH_VECTOR run[r][v] = v_to_float(sum[r][v].integer) * (vf32)parameter_at(s.scales, v);
+  if (has_offsets) add_offsets(f, x, s, run);
+}
+
+// This takes the segment as a run of its own.
 QK_INLINE void add_integer_sums(form f, const qk_tile_constants *constants, const qk_record *x, segment s, sums sum,
                                 totals *place) {
   run_sums run;
-  EACH_ROW EACH_VECTOR run[r][v] = v_to_float(sum[r][v].integer) * (vf32)parameter_at(s.scales, v);
-  if (constants->has_offsets) add_offsets(f, x, s, run);
+  weigh_sums(f, constants->has_offsets, x, s, sum, run);
   UPDATE(place, v_fma(run[r][v], v_float(x[r].scale[s.index]), (vf32)total));
 }
 
-// Longer runs save a multiplication per segment, which short segments of bytes notice. Their sums start as zeros.
-QK_INLINE void add_to_run(form f, const qk_tile_constants *constants, const qk_record *x, segment s, sums sum,
-                          run_sums run, totals *place) {
-  EACH_ROW EACH_VECTOR run[r][v] = v_fma(v_to_float(sum[r][v].integer), (vf32)parameter_at(s.scales, v), run[r][v]);
-  if (constants->has_offsets) add_offsets(f, x, s, run);
-  if (!s.cut.ends_run) return;
-  UPDATE(place, v_fma(run[r][v], v_float(x[r].scale[s.index]), (vf32)total));
-  EACH_ROW EACH_VECTOR run[r][v] = v_float(0);
+// Short segments of bytes would spend much of their time on the totals in memory. So they add to sums that are `held`
+// in registers: those of a run or, if each run is one segment, the totals themselves.
+QK_INLINE void start_held_sums(form f, const qk_chunk *chunk, const totals *place, run_sums held) {
+  if (chunk->has_long_runs) {
+    EACH_ROW EACH_VECTOR held[r][v] = v_float(0);
+  } else {
+    EACH_ROW EACH_VECTOR held[r][v] = (vf32)v_load(place->source + r * place->source_stride + v * VBYTES);
+  }
+}
+
+QK_INLINE void add_to_held_run(form f, bool has_offsets, const qk_record *x, segment s, sums sum, run_sums held,
+                               totals *place) {
+  EACH_ROW EACH_VECTOR held[r][v] = v_fma(v_to_float(sum[r][v].integer), (vf32)parameter_at(s.scales, v), held[r][v]);
+  if (has_offsets) add_offsets(f, x, s, held);
+  if (!s.cut->ends_run) return;
+  UPDATE(place, v_fma(held[r][v], v_float(x[r].scale[s.index]), (vf32)total));
+  EACH_ROW EACH_VECTOR held[r][v] = v_float(0);
+}
+
+QK_INLINE void add_to_held_totals(form f, bool has_offsets, const qk_record *x, segment s, sums sum, run_sums held) {
+  run_sums run;
+  weigh_sums(f, has_offsets, x, s, sum, run);
+  EACH_ROW EACH_VECTOR held[r][v] = v_fma(run[r][v], v_float(x[r].scale[s.index]), held[r][v]);
 }

@@ -6,7 +6,8 @@ enum { LOOKS_UP_NIBBLES = VBYTES == 64 };
 QK_INLINE int source_bits(qk_source source) {
   switch (source) {
     case QK_FROM_8_BITS: return 8;
-    case QK_FROM_CODEBOOK: return 4;
+    case QK_FROM_CODEBOOK:
+    case QK_FROM_SHORT_CODEBOOK: return 4;
     case QK_FROM_FLOAT16:
     case QK_FROM_BFLOAT16: return 16;
     default: return 2 + source - QK_FROM_2_BITS;
@@ -53,16 +54,22 @@ QK_INLINE vi32 differences_as_bf16(void) {
 
 QK_INLINE vi32 look_up_words(vi32 table, vi32 index) { return MM2(permutexvar_epi16, index, table); }
 
+// The upper word of each lane, as a float.
+QK_INLINE vi32 look_up_upper_words(vi32 table, vi32 index) {
+  return (vi32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (native)index, (native)table);
+}
+
 // Byte `part` of each lane as a float or, `in_pairs`, that and the next but one as bfloat16.
 QK_INLINE vi32 look_up_difference(vi32 differences, int part, bool in_pairs) {
   const vi32 index = (vi32)((vu16)differences >> 8 * (part % 2));
   if (in_pairs) return look_up_words(differences_as_bf16(), index);
-  if (part >= 2) return (vi32)_mm512_maskz_permutexvar_epi16(0xaaaaaaaa, (native)index, (native)differences_as_bf16());
+  if (part >= 2) return look_up_upper_words(differences_as_bf16(), index);
   return (vi32)_mm512_permutex2var_ps(v_to_float(lane_numbers()), (native)index, v_to_float(lane_numbers() - 16));
 }
 #else
 QK_INLINE vi32 in_each_byte(vi32 zero_point) { __builtin_unreachable(); }
 QK_INLINE vi32 look_up_words(vi32 table, vi32 index) { __builtin_unreachable(); }
+QK_INLINE vi32 look_up_upper_words(vi32 table, vi32 index) { __builtin_unreachable(); }
 QK_INLINE vi32 look_up_difference(vi32 differences, int part, bool in_pairs) { __builtin_unreachable(); }
 #endif
 
@@ -71,16 +78,17 @@ typedef struct {
   vi32 zero[MOST_VECTORS];
   vf32 earlier[4];  // for `v_byte_as_float`; a few are enough to hide its latency
   vi32 table[QK_CODEBOOK / LANES];
+  vi32 word_table;  // of bfloat16
   vi32 flipped_bits;
 } unpacker;
 
 QK_INLINE void start_unpacker(form f, const qk_tile_constants *constants, unpacker *u) {
   QK_UNROLL for (int i = 0; i < 4; i++) u->earlier[i] = v_float(0x1p23f);
   u->flipped_bits = v_int(constants->flipped_bits);
-  if (f.source != QK_FROM_CODEBOOK) return;
+  if (f.source != QK_FROM_CODEBOOK && f.source != QK_FROM_SHORT_CODEBOOK) return;
   QK_UNROLL for (int i = 0; i < QK_CODEBOOK / LANES; i++) u->table[i] = v_load(constants->codebook + i * LANES);
   // A word's index has five bits, of which the fifth belongs to another code.
-  if (f.kind == BF16) u->table[0] = v_pack_bf16((vf32)u->table[0], (vf32)u->table[0]);
+  if (LOOKS_UP_NIBBLES) u->word_table = v_pack_bf16((vf32)u->table[0], (vf32)u->table[0]);
   if (f.kind == BYTES) u->table[0] = v_load_apart((const char *)constants->byte_codebook, 0);
 }
 
@@ -115,7 +123,11 @@ QK_INLINE vi32 load_weights(form f, const char *unit, int quad, int part, unpack
   if (type != QK_NO_TYPE) return load_float_codes(f, type, unit, QK_SHEET * qk_size(type), quad, part);
   if (f.source == QK_FROM_CODEBOOK && f.kind != BYTES) {
     const vi32 index = (vi32)((vu32)v_load(unit) >> (8 * part + 4 * quad));
-    return f.kind == BF16 ? look_up_words(u->table[0], index) : v_look_up_lanes(u->table, index);
+    return f.kind == BF16 ? look_up_words(u->word_table, index) : v_look_up_lanes(u->table, index);
+  }
+  if (f.source == QK_FROM_SHORT_CODEBOOK) {  // each shift serves two parts
+    const vi32 index = (vi32)((vu32)v_load(unit) >> (8 * (part % 2) + 4 * quad));
+    return part < 2 ? v_look_up_lanes(u->table, index) : look_up_upper_words(u->word_table, index);
   }
   const vi32 codes = load_quad(f, unit, quad, u);
   if (f.kind == BYTES) return codes;

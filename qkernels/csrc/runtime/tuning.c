@@ -20,8 +20,7 @@ static const qk_tuning DEFAULTS = {
     .block_rows = 216,
     .strip_columns = 1024,
     .lowered_bytes = 4 * MB,
-    .weight_prefetch_bytes = 4 * KB,
-    .has_adding_pipes = false,
+    .weight_prefetch_bytes = 8 * KB,
 };
 
 // A larger last-level cache is spread over many cores, which each use only a part of it.
@@ -33,10 +32,9 @@ static const struct {
   int family;
   int prefetch_bytes;
   int relay_bytes;
-  bool has_adding_pipes;
 } BY_X86_FAMILY[] = {
-    {.family = ZEN_3_AND_4, .prefetch_bytes = 384, .relay_bytes = 1152, .has_adding_pipes = true},
-    {.family = ZEN_5, .prefetch_bytes = 6 * KB, .relay_bytes = 0, .has_adding_pipes = true},
+    {.family = ZEN_3_AND_4, .prefetch_bytes = 384, .relay_bytes = 1152},
+    {.family = ZEN_5, .prefetch_bytes = 6 * KB, .relay_bytes = 0},
 };
 
 static int x86_family(const qk_cpu_report *cpu) {
@@ -54,7 +52,6 @@ qk_tuning qk_tune(const qk_cpu_report *cpu) {
     if (BY_X86_FAMILY[row].family != x86_family(cpu)) continue;
     tuning.prefetch_bytes = BY_X86_FAMILY[row].prefetch_bytes;
     tuning.relay_bytes = BY_X86_FAMILY[row].relay_bytes;
-    tuning.has_adding_pipes = BY_X86_FAMILY[row].has_adding_pipes;
   }
   return tuning;
 }

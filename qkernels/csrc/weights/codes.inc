@@ -16,16 +16,29 @@ enum { PIECE_LENGTH = 256 };  // in k, of the buffers on the stack
 QK_INLINE vi32 add_to_bytes(vi32 bytes, int bias) { return (vi32)((vu8)bytes + (uint8_t)bias); }
 
 // Four rows of adjacent columns make a line.
-QK_INLINE void gather_rows(qk_plain codes, ptrdiff_t quads, int bias, char *widened, bool is_whole_sheet) {
+QK_INLINE void gather_line(const char *rows, ptrdiff_t k_stride, ptrdiff_t columns, int bias, char *line) {
+  QK_UNROLL for (int v = 0; v < SHEET_VECTORS; v++) {
+    const ptrdiff_t count = columns - v * LANES;
+    vu32 quads = {0};
+    QK_UNROLL for (int k = 0; k < QK_QUAD; k++) {
+      if (count > 0) quads |= (vu32)load_some_lanes(rows + k * k_stride + v * LANES, QK_U8, count) << 8 * k;
+    }
+    v_store(line + v * VBYTES, add_to_bytes((vi32)quads, bias));
+  }
+}
+
+// Rows are often a power of two apart, and so push each other out of the cache. All sheets take their part at once.
+static void gather_rows(qk_plain codes, ptrdiff_t quads, int bias, char *widened) {
+  enum { AHEAD = 256 };  // bytes along a row
   for (ptrdiff_t quad = 0; quad < quads; quad++, codes.data += QK_QUAD * codes.k_stride) {
-    QK_UNROLL for (int v = 0; v < SHEET_VECTORS; v++) {
-      const ptrdiff_t count = is_whole_sheet ? LANES : codes.columns - v * LANES;
-      vu32 line = {0};
-      QK_UNROLL for (int k = 0; k < QK_QUAD; k++) {
-        const char *row = codes.data + k * codes.k_stride + v * LANES;
-        if (count > 0) line |= (vu32)load_some_lanes(row, QK_U8, count) << 8 * k;
-      }
-      v_store(widened + quad * QK_SHEET_LINE + v * VBYTES, add_to_bytes((vi32)line, bias));
+    char *line = widened + quad * QK_SHEET_LINE;
+    ptrdiff_t column = 0;
+    for (; column + QK_SHEET <= codes.columns; column += QK_SHEET, line += QK_WIDENED_BYTES)
+      gather_line(codes.data + column, codes.k_stride, QK_SHEET, bias, line);
+    if (column < codes.columns) gather_line(codes.data + column, codes.k_stride, codes.columns - column, bias, line);
+    for (column = 0; column < codes.columns; column += QK_LINE) {
+      QK_UNROLL for (int k = 0; k < QK_QUAD; k++)
+          __builtin_prefetch(codes.data + k * codes.k_stride + column + AHEAD, 0, 2);
     }
   }
 }
@@ -60,18 +73,20 @@ static void gather_elements(qk_plain codes, ptrdiff_t start, ptrdiff_t length, i
 }
 
 static void gather(qk_plain codes, ptrdiff_t length, int bias, char *widened) {
-  ptrdiff_t quads = 0;
-  if (codes.column_stride == 1 && codes.columns == QK_SHEET) {
-    quads = length / QK_QUAD;
-    gather_rows(codes, quads, bias, widened, true);
-  } else if (codes.k_stride == 1 && codes.columns == QK_SHEET) {
-    quads = length / (4 * QK_QUAD) * 4;
-    gather_columns(codes, quads, bias, widened);
-  } else if (codes.column_stride == 1 && codes.columns > QK_QUAD) {
-    quads = length / QK_QUAD;
-    gather_rows(codes, quads, bias, widened, false);
+  const bool has_dense_rows = codes.column_stride == 1 && codes.columns > QK_QUAD;
+  if (has_dense_rows) gather_rows(codes, length / QK_QUAD, bias, widened);
+  for (ptrdiff_t column = 0; column < codes.columns; column += QK_SHEET, widened += QK_WIDENED_BYTES) {
+    qk_plain sheet = codes;
+    sheet.data += column * codes.column_stride;
+    sheet.columns = QK_MIN(codes.columns - column, QK_SHEET);
+    ptrdiff_t quads = has_dense_rows ? length / QK_QUAD : 0;
+    if (!has_dense_rows && codes.k_stride == 1 && sheet.columns == QK_SHEET) {
+      quads = length / (4 * QK_QUAD) * 4;
+      gather_columns(sheet, quads, bias, widened);
+    }
+    if (quads * QK_QUAD < qk_round_up(length, QK_LONGEST_UNIT))
+      gather_elements(sheet, quads * QK_QUAD, length, bias, widened);
   }
-  gather_elements(codes, quads * QK_QUAD, length, bias, widened);
 }
 
 QK_INLINE void widen_units(int bits, const char *unit, int width, ptrdiff_t length, const uint8_t *codebook,
@@ -121,9 +136,29 @@ QK_INLINE void narrow_units(int bits, char *unit, int width, ptrdiff_t length, c
 }
 
 QK_INLINE void write_floats(int size, char *row, int width, qk_plain codes, ptrdiff_t length) {
-  for (ptrdiff_t k = 0; k < length; k++, row += width * size)
+  const int side = 16 / size;  // of the squares that the vocabulary transposes
+  const int vector_columns = VBYTES / size;
+  const bool has_dense_columns = codes.k_stride == size && codes.columns % vector_columns == 0;
+  ptrdiff_t k = 0;
+  for (; has_dense_columns && k + side <= length; k += side, row += side * width * size) {
+    for (ptrdiff_t column = 0; column < codes.columns; column += vector_columns) {
+      const char *first = codes.data + k * size + column * codes.column_stride;
+      vi32 square[16];
+      QK_UNROLL for (int i = 0; i < side; i++) square[i] =
+          v_load_apart(first + i * codes.column_stride, side * codes.column_stride);
+      v_transpose_squares(size, square);
+      QK_UNROLL for (int i = 0; i < side; i++) v_store(row + (i * width + column) * size, square[i]);
+    }
+  }
+  for (; k < length; k++, row += width * size) {
+    const char *from = codes.data + k * codes.k_stride;
+    if (codes.column_stride == size) {
+      v_copy(row, from, codes.columns * size);
+      continue;
+    }
     for (ptrdiff_t column = 0; column < codes.columns; column++)
-      memcpy(row + column * size, codes.data + k * codes.k_stride + column * codes.column_stride, size);
+      memcpy(row + column * size, from + column * codes.column_stride, size);
+  }
 }
 
 static void write_stretch(const qk_format *format, qk_sheet sheet, const qk_stretch *stretch, qk_plain codes,

@@ -147,3 +147,19 @@ static void lookup_trial(const void *unused) {
   const vi32 got = v_lookup(table, index);
   for (int i = 0; i < VBYTES; i++) expect_lane(got, QK_U8, i, table[((vu8)index)[i]]);
 }
+
+static void shuffle_bytes_trial(const void *unused) {
+  const uint8_t *table = random_elements(QK_U8, PIECE);
+  const vi32 index = random_vector(QK_U8) & 0x0f0f0f0f;
+  const vi32 got = v_shuffle_bytes(v_load_apart((const char *)table, 0), index);
+  for (int i = 0; i < VBYTES; i++) expect_lane(got, QK_U8, i, table[((vu8)index)[i]]);
+}
+
+static void look_up_lanes_trial(const void *unused) {
+  const char *table = random_elements(QK_S32, 16);
+  const vi32 index = random_vector(QK_S32);
+  const vi32 got = v_look_up_lanes(table, index);
+  int32_t want[LANES];
+  for (int i = 0; i < LANES; i++) memcpy(&want[i], table + (index[i] & 15) * sizeof *want, sizeof *want);
+  expect_bytes(&got, want, VBYTES);
+}

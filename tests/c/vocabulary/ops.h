@@ -98,6 +98,8 @@ OTHER(v_zip_low, zip_low_trial)
 OTHER(v_zip_high, zip_high_trial)
 OTHER(v_transpose_squares, transpose_squares_trial)
 OTHER(v_lookup, lookup_trial)
+OTHER(v_shuffle_bytes, shuffle_bytes_trial)
+OTHER(v_look_up_lanes, look_up_lanes_trial)
 
 // Memory.
 OTHER(v_load, load_trial)
