@@ -106,9 +106,9 @@ def test_the_safetensors_package_reads_the_same_tensors_as_in_version_1(path, sa
     want = safetensors.load_file(DATA / "kinds_version1.safetensors")
     assert set(got) == set(want)
     for name in want:
-        # Version 1 had only float32 offsets, and broadcast a parameter to all batches.
-        widened = got[name].astype(np.float32) if name.endswith(".offset") else got[name]
-        assert_same(np.broadcast_to(widened, want[name].shape), want[name], name)
+        # Version 1 chose differently between float16 and float32, and broadcast a parameter to all batches.
+        same_type = got[name].astype(want[name].dtype) if got[name].dtype.kind == "f" else got[name]
+        assert_same(np.broadcast_to(same_type, want[name].shape), want[name], name)
 
 
 def test_tensors_are_aligned(path):
