@@ -24,6 +24,10 @@ block = SimpleNamespace(tensor_type="Q8_0", shape=[32, 1], data=np.zeros(34, np.
 WATCHED = [a, q, scale, out, words, steps, w, a.dtype, q.dtype]
 
 
+one_pass = qk.fuse(lambda x, factor: (x * factor, x + scale))
+two_passes = qk.fuse(lambda x, weights: (x - x.max(-1, keepdims=True)) @ weights + 1)
+
+
 def traced(n):
     with qk.trace():
         qk.binary("add", a, n)
@@ -50,6 +54,11 @@ CALLS = {
     "quantize_multiplier": lambda n: qk.quantize_multiplier(scale),
     "choose_qparams": lambda n: qk.choose_qparams(a, axis=0),
     "matmul": lambda n: (qk.matmul(q, w, bias=scale, x_zero_point=1, post_ops=[("add", n)]), qk.matmul(a[::-1].T, q)),
+    "reduce": lambda n: qk.reduce("sum", q, 0, x_scale=scale[None], post_ops=[("add", n)]),
+    "softmax": lambda n: qk.softmax(a, post_ops=["abs"] * 30 + [("add", a)]),
+    "rms_norm layer_norm": lambda n: (qk.rms_norm(q, scale, eps=n), qk.layer_norm(a, None, scale, out=out)),
+    "rope": lambda n: qk.rope(a, scale[:2], q[0, :2]),
+    "fuse": lambda n: (one_pass(a, n / 2), two_passes(a, w)),
     "pack_weights": lambda n: qk.pack_weights(q, scale, bits=4),
     "quantize_weights": lambda n: qk.quantize_weights(a, bits=4, symmetric=True),
     "concatenate": lambda n: qk.concatenate([w, w[..., 1:]]),
@@ -75,6 +84,8 @@ REFUSALS = {
     "choose_qparams": lambda n: qk.choose_qparams(a * np.nan, axis=1),
     "matmul": lambda n: qk.matmul(q, w, bias=scale, x_zero_point=1, out=out.T),
     "pack_weights": lambda n: qk.pack_weights(q, scale, 200),
+    "layer_norm": lambda n: qk.layer_norm(a, scale, scale[:3]),
+    "fuse": lambda n: one_pass(a, 0.5, out=(out, out)),
     "from_torch": lambda n: qk.from_torch(a),
 }
 

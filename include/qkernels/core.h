@@ -2,13 +2,16 @@
 // has its own name without the prefix: `core.run` is `qk_run`.
 #pragma once
 #include "qkernels/binary.h"
+#include "qkernels/graph.h"
 #include "qkernels/matmul.h"
+#include "qkernels/rows.h"
 
 #define QK_CORE_FUNCTIONS(X) \
   X(run) X(prepare) X(prepared_bytes) X(run_prepared) X(free_prepared) \
-  X(chain_init) X(chain_array) X(chain_integer) X(chain_real) X(chain_keep) X(chain_is_float) X(chain_load) \
-  X(chain_load_to_cast) X(chain_apply) X(chain_rescale) X(chain_select) X(chain_store) X(chain_finish) \
-  X(chain_only_converts) X(lay_out) X(move_field) X(run_matmul)
+  X(graph_init) X(graph_release) X(graph_slot) X(graph_node) X(graph_array) X(graph_integer) X(graph_real) \
+  X(graph_apply) X(graph_select) X(graph_rescale) X(graph_dequantize) X(graph_prepare_cast) X(graph_convert) \
+  X(graph_narrow) X(graph_store) X(graph_compile) X(graph_only_converts) X(graph_only_copies) \
+  X(lay_out) X(move_field) X(run_matmul) X(run_rows)
 
 typedef struct {
 #define X(name) __typeof__(qk_##name) *name;

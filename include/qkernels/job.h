@@ -14,9 +14,9 @@ typedef struct {
   int32_t ahead;  // unless 0, it pays to prefetch this many bytes ahead
   int16_t relay;  // unless 0, and this much further into the second-level cache
   bool splat;     // one element stands for the row; `step` is 0
-  // These are set for the result alone.
+  // These are set for the first result alone.
   bool prefetches;      // some operand has an `ahead`
-  bool in_place;        // it is an input too, so no element may be computed twice
+  bool in_place;        // some result is an input too, so no element may be computed twice
   bool is_streamed;     // it may be stored around the caches
   int32_t more_planes;  // only for a job with a `planes_input`
 } qk_stream;
@@ -67,6 +67,10 @@ typedef struct {
   bool reduces;
   ptrdiff_t copy_stride;
   bool new_result;  // just allocated
+  // So many further results have the slots from `second_result` on. They have the job's whole shape.
+  int more_results, second_result;
+  // Unless 0, the stream after the operands points to so much memory, which is the thread's own.
+  ptrdiff_t scratch_bytes;
 
   // Optional, and faster for rows of a multiple of QK_GROUP_MULTIPLE elements, up to QK_LONGEST_GROUP, where operands
   // 0 and 1 are dense throughout, and the others have one element per row, adjacent, or one in all.
@@ -92,6 +96,9 @@ QK_INLINE void qk_job_init(qk_job *job) {
   job->reduces = false;
   job->copy_stride = 0;
   job->new_result = false;
+  job->more_results = 0;
+  job->second_result = 0;
+  job->scratch_bytes = 0;
   job->groups_kernel = NULL;
   job->fused_lanes = 0;
   job->shortest_row = 0;
@@ -99,6 +106,10 @@ QK_INLINE void qk_job_init(qk_job *job) {
   job->group_size = 0;
   job->ndim = 0;
   job->count = 0;
+}
+
+QK_INLINE bool qk_is_result(const qk_job *job, int slot) {
+  return slot == 0 ? !job->reduces : slot >= job->second_result && slot < job->second_result + job->more_results;
 }
 
 QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {

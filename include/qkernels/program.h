@@ -1,4 +1,4 @@
-// Chains of elementwise steps: their compiler, and the instructions that it emits.
+// What the elementwise kernels run: instructions for a machine with one running value, or the key of a fused loop.
 #pragma once
 #include "qkernels/job.h"
 #include "qkernels/steps.h"
@@ -7,55 +7,46 @@
 typedef enum { QK_STEPS(X) QK_STEP_COUNT } qk_step;
 #undef X
 
-typedef struct {
-  const char *name;
-  int operands;
-  bool on_integers, on_floats, is_heavy;
-} qk_step_info;
-
-extern const qk_step_info qk_steps[QK_STEP_COUNT];
-enum { QK_PUBLIC_STEP_COUNT = QK_STEP_flip };
-
-QK_INLINE bool qk_is_comparison(qk_step step) { return step >= QK_STEP_eq && step <= QK_STEP_ge; }
-
-// Takes the range of an integer value through a step. Returns the cheapest step that is right for those ranges.
-qk_step qk_bound_step(qk_step step, qk_range *value, qk_range operand);
-
-// Opcodes. The first five are bases, to which a step or a type is added.
+// Opcodes. Those that are followed by a gap are bases, to which a step or a type is added.
 enum {
   QK_OP_INTEGER = 0,
   QK_OP_FLOAT = QK_OP_INTEGER + QK_STEP_COUNT,
-  QK_OP_LOAD = QK_OP_FLOAT + QK_STEP_COUNT,  // operand -> value
-  QK_OP_FETCH = QK_OP_LOAD + QK_NO_TYPE,     // operand -> temporary `extra[0]`, in 32-bit lanes
-  QK_OP_STORE = QK_OP_FETCH + QK_NO_TYPE,    // value -> result; ends the program
-  QK_OP_KEEP = QK_OP_STORE + QK_NO_TYPE,     // value -> temporary
-  QK_OP_LOAD_NARROW,                         // operand -> value, in its own width
-  QK_OP_QUANTIZE,                            // round(value / operand) + constant `extra[0]`, for 8 bits or fewer
+  QK_OP_QUANTIZE = QK_OP_FLOAT + QK_STEP_COUNT,  // round(value / operand) + constant `extra[0]`, for 8 bits or fewer
+#define X(name, type) QK_OP_##name##_##type,
+  QK_NARROW_STEPS(X)
+#undef X
+  // A fused loop has no steps but those above.
+  QK_OP_LOAD,                              // operand -> value
+  QK_OP_FETCH = QK_OP_LOAD + QK_NO_TYPE,   // operand -> temporary `extra[0]`, in 32-bit lanes
+  QK_OP_STORE = QK_OP_FETCH + QK_NO_TYPE,  // value -> result; the last instruction is one
+  QK_OP_KEEP = QK_OP_STORE + QK_NO_TYPE,   // value -> temporary
+  QK_OP_CHOOSE,                            // the value where temporary `extra[0]` is not 0, and else the operand
+  QK_OP_CHOOSE_OTHER,                      // the reverse
+  QK_OP_LOAD_NARROW,                       // operand -> value, in its own width
   // These read a float64 operand without first rounding it to the nearest float32.
   QK_OP_LOAD_TO_ODD,   // operand -> a float that any later rounding treats as the operand itself
   QK_OP_LOAD_ROUNDED,  // operand -> the nearest int32
   QK_OP_COMPARE_F64,   // an integer value -> a float with the sign of value - operand
-#define X(name, type) QK_OP_##name##_##type,
-  QK_NARROW_STEPS(X)
-#undef X
 #define X(name, type) QK_OP_##name##_from_##type,
-      QK_WIDENING_STEPS(X)
+  QK_WIDENING_STEPS(X)
 #undef X
-          QK_OP_COUNT
+      QK_OP_COUNT
 };
-_Static_assert(QK_OP_COUNT < 256, "an opcode is a byte");
+_Static_assert(QK_OP_LOAD < 255, "a key has a byte for each step");
 
-// A slot names an operand of the job or, from QK_TEMPORARY up, one block of 32-bit lanes in the kernel.
-enum { QK_NO_SLOT = 0, QK_TEMPORARY = QK_MAX_OPERANDS, QK_KEPT = QK_TEMPORARY + 3, QK_SLOTS = QK_KEPT + 2 };
+QK_INLINE bool qk_is_store(int opcode) { return opcode >= QK_OP_STORE && opcode < QK_OP_KEEP; }
+
+// A slot names an operand of the job or, counting on from those, a constant of the program. From QK_TEMPORARY up, it
+// names one block of 32-bit lanes in the kernel. An instruction that has no operand has QK_NO_SLOT.
+enum { QK_NO_SLOT = 0, QK_TEMPORARY = 1 << 15 };
 
 typedef struct {
-  uint8_t opcode, slot;
-  uint8_t extra[2];  // a step's further operands: constants or temporaries
-  bool to_float;     // for a load or a fetch
+  uint16_t opcode, slot;
+  uint16_t extra[2];  // a step's further operands: constants or temporaries
+  bool to_float;      // for a load or a fetch
 } qk_instruction;
 
-enum { QK_MAX_POST_OPS = 32, QK_MAX_INSTRUCTIONS = 6 * QK_MAX_POST_OPS + 32 };
-enum { QK_FUSED_STEPS = 4, QK_MOST_FUSED_STREAMS = 8 };
+enum { QK_FUSED_STEPS = 4, QK_MOST_FUSED_STREAMS = 8, QK_MOST_CONSTANT_STREAMS = 8 };
 
 // A short program may have a loop of its own, which its key describes. From the lowest bits up, the key holds how the
 // first operand is loaded, its type, the stored type, and each step's opcode and operand type. A fetch counts as part
@@ -103,55 +94,42 @@ typedef struct {
   int shortest;  // run that pays for a table
 } qk_lookup;
 
-typedef struct qk_program {
-  int length, streams;
-  int lane_bytes;  // 4, unless every step runs in narrower lanes
-  qk_fused fused;
-  qk_groups groups;
-  qk_lookup lookup;
-  qk_instruction code[QK_MAX_INSTRUCTIONS];
-} qk_program;
-
 typedef union {
   int32_t integer;
   float real;
 } qk_constant;
 
-typedef struct {
-  qk_job job;  // slot 0 is the result
-  qk_program program;
-  bool is_float;   // of the running value
-  qk_range range;  // of an integer value
-  bool kept_is_float[QK_SLOTS - QK_KEPT];
-  qk_range ranges[QK_SLOTS];
-  qk_constant constants[QK_MAX_OPERANDS];
-  double unrounded[QK_MAX_OPERANDS];  // the value of a float constant before it became a float32
-  bool is_full;                       // a slot or an instruction was lost, so the chain must not run
-} qk_chain;
+typedef union {
+  qk_constant lane;
+  double wide;
+} qk_pooled_constant;
 
-void qk_chain_init(qk_chain *chain);
-// These return a slot, which serves one step.
-int qk_chain_array(qk_chain *chain, const qk_array *array);
-int qk_chain_integer(qk_chain *chain, int32_t value);
-int qk_chain_real(qk_chain *chain, double value);
-int qk_chain_keep(qk_chain *chain, int which);  // sets the value aside; `which` is 0 or 1
-bool qk_chain_is_float(const qk_chain *chain, int slot);
+// It has no pointers into itself, so that it can be copied. The instructions follow the constants.
+typedef struct qk_program {
+  int streams;     // the job's operands
+  int lane_bytes;  // 4, unless every step runs in narrower lanes
+  int length, temporaries, constant_count;
+  int code_offset;  // in bytes
+  qk_fused fused;
+  qk_groups groups;
+  qk_lookup lookup;
+  qk_pooled_constant constants[];
+} qk_program;
 
-QK_INLINE bool qk_chain_is_constant(const qk_chain *chain, int slot) {
-  return slot < QK_TEMPORARY && chain->job.operands[slot].data == (const char *)&chain->constants[slot];
+QK_INLINE qk_instruction *qk_code_of(const qk_program *program) {
+  return (qk_instruction *)((char *)program + program->code_offset);
 }
 
-// Scales and zero points may be QK_NO_SLOT. The caller has checked that the step suits the types.
-void qk_chain_load(qk_chain *chain, int slot, int scale, int zero_point);
-// In place of the load, for a chain that only stores the value: it is then rounded just once, from its own type.
-void qk_chain_load_to_cast(qk_chain *chain, int slot);
-void qk_chain_apply(qk_chain *chain, qk_step step, int slot);  // a step with at most one operand
-// `rounding` counts single, double and double_up from 0.
-void qk_chain_rescale(qk_chain *chain, int rounding, int multiplier, int shift, int zero_point);
-void qk_chain_select(qk_chain *chain, int condition, int chosen, int other);  // in place of the load
-void qk_chain_store(qk_chain *chain, int scale, int zero_point);
-// Picks the kernel for a stored chain whose job has its shape, and returns the kernel's name.
-const char *qk_chain_finish(qk_chain *chain, const qk_backend *backend);
+// For the kernels whose programs are so short that their constants fit among the streams.
+QK_INLINE void qk_add_constant_streams(const qk_program *program, qk_stream *streams) {
+  for (int i = 0; i < program->constant_count; i++)
+    streams[program->streams + i] = (qk_stream){.data = (char *)&program->constants[i], .splat = true};
+}
 
-// Tells a finished chain that it does no more than convert slot 1 with these parameters.
-void qk_chain_only_converts(qk_chain *chain, const qk_backend *backend, int scale, int zero_point);
+// The interpreter needs memory for its temporaries, and for three bindings of two steps for each instruction. It takes
+// that from the stack or, above a limit, from the job's scratch memory.
+enum { QK_BOUND_STEP_BYTES = 40, QK_LARGEST_BLOCK_BYTES = 1024, QK_MOST_STACK_BYTES = 32 << 10 };
+
+QK_INLINE ptrdiff_t qk_interpreter_bytes(const qk_program *program) {
+  return QK_LINE + program->temporaries * QK_LARGEST_BLOCK_BYTES + 3 * (2 * program->length + 1) * QK_BOUND_STEP_BYTES;
+}

@@ -11,7 +11,7 @@
   X(min, 1, LIGHT, LIGHT) \
   X(max, 1, LIGHT, LIGHT) \
   X(rsub, 1, HEAVY, LIGHT) \
-  X(rdiv, 1, NONE, HEAVY) \
+  X(rdiv, 1, NONE, LIGHT) \
   X(prelu, 1, HEAVY, LIGHT) \
   X(eq, 1, LIGHT, LIGHT) \
   X(ne, 1, LIGHT, LIGHT) \
@@ -67,6 +67,13 @@
   X(mul_small, 1, LIGHT, NONE) \
   X(shl_small, 1, LIGHT, NONE) \
   X(shr_small, 1, LIGHT, NONE) \
+  X(shl_forward, 1, HEAVY, NONE) \
+  X(whole_nearest, 0, NONE, HEAVY) \
+  X(whole_floor, 0, NONE, HEAVY) \
+  X(whole_ceil, 0, NONE, HEAVY) \
+  X(whole_trunc, 0, NONE, HEAVY) \
+  X(through_float16, 0, NONE, HEAVY) \
+  X(through_bfloat16, 0, NONE, HEAVY) \
   X(round_small, 0, NONE, LIGHT) \
   X(round_and_add, 1, NONE, HEAVY)
 

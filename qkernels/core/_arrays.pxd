@@ -23,7 +23,8 @@ cdef qk_range integer_range(const qk_runtime *runtime, cnp.ndarray array, const 
 
 cdef cnp.ndarray wrap(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, const ptrdiff_t *strides, char *data)
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, const qk_array *like)
-cdef int check_not_self_overlapping(cnp.ndarray out) except -1
+cdef object wrong_shape(out, tuple wanted)
+cdef int check_writable(cnp.ndarray out) except -1
 cdef (char *, char *) bounds(const qk_array *array) noexcept
 cdef bint may_share_memory(const qk_array *a, const qk_array *b) except -1
 cdef bint is_same_view(const qk_array *a, const qk_array *result) noexcept

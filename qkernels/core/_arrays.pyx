@@ -176,9 +176,23 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, co
     return wrap(dtype, ndim, shape, strides if moved else NULL, NULL)
 
 
-cdef int check_not_self_overlapping(cnp.ndarray out) except -1:
+cdef object wrong_shape(out, tuple wanted):
+    return ValueError(f"out has shape {out.shape}; it must be {wanted}")
+
+
+def check_out(cnp.ndarray out, tuple shape):
+    result_type(out.descr, "out")
+    if (<object>out).shape != shape:
+        raise wrong_shape(out, shape)
+    check_writable(out)
+
+
+cdef int check_writable(cnp.ndarray out) except -1:
+    """Each element must be writable on its own."""
     cdef int axis, other
     cdef ptrdiff_t reach, step
+    if not cnp.PyArray_ISWRITEABLE(out):
+        raise ValueError("out is read-only; it must be writable")
     if cnp.PyArray_IS_C_CONTIGUOUS(out):
         return 0
     for axis in range(out.ndim):

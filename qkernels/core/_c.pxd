@@ -1,6 +1,6 @@
 # The C interfaces, as far as the Cython modules use them. The headers describe them.
 from libc.stddef cimport ptrdiff_t
-from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 cdef extern from "qkernels/array.h" nogil:
     enum:
@@ -46,11 +46,12 @@ cdef extern from "qkernels/job.h" nogil:
         float nanoseconds
         bint reduces, new_result
         ptrdiff_t copy_stride, group_size
-        int group_back, ndim, count, shortest_row
+        int group_back, ndim, count, shortest_row, more_results, second_result
         ptrdiff_t shape[QK_MAX_RANK]
         qk_array operands[QK_MAX_OPERANDS]
     void qk_job_init(qk_job *)
     ptrdiff_t qk_job_size(const qk_job *)
+    bint qk_is_result(const qk_job *, int slot)
     ctypedef struct qk_prepared
 
 cdef extern from "qkernels/qmul.h" nogil:
@@ -64,12 +65,13 @@ cdef extern from "qkernels/qmul.h" nogil:
         qk_kernel *multiply
         qk_kernel *add
 
-cdef extern from "qkernels/binary.h" nogil:
+cdef extern from "qkernels/graph.h" nogil:
     enum:
-        QK_NO_SLOT, QK_MAX_POST_OPS, QK_MAX_INSTRUCTIONS, QK_PUBLIC_STEP_COUNT
+        QK_NO_VALUE, QK_MOST_INPUTS, QK_STEP_COUNT, QK_PUBLIC_STEP_COUNT, QK_OP_FLOAT, QK_OP_LOAD_TO_ODD
+        QK_OP_COMPARE_F64, QK_NODE_OPERAND, QK_NODE_CONSTANT
     ctypedef enum qk_step:
         QK_STEP_add, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_neg, QK_STEP_round
-        QK_STEP_and, QK_STEP_or, QK_STEP_xor, QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float
+        QK_STEP_and, QK_STEP_or, QK_STEP_xor, QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float, QK_STEP_flip
     ctypedef struct qk_step_info:
         const char *name
         int operands
@@ -79,22 +81,49 @@ cdef extern from "qkernels/binary.h" nogil:
         int32_t integer
         float real
     ctypedef struct qk_fused_loop  # a function, which only C calls
-    ctypedef struct qk_instruction:
-        int slot
     ctypedef struct qk_fused:
         qk_fused_loop *loop
     ctypedef struct qk_program:
-        int length
         qk_fused fused
-        qk_instruction code[]
-    ctypedef struct qk_chain:
-        qk_job job
-        qk_program program
-        bint is_float, is_full
+    ctypedef int qk_value
+    ctypedef struct qk_node:
+        uint16_t opcode
+        uint16_t inputs[QK_MOST_INPUTS]
+        uint8_t slot
+        bint is_float
+        qk_type declared
         qk_range range
-        qk_range ranges[QK_MAX_OPERANDS]
-        qk_constant constants[QK_MAX_OPERANDS]
-    bint qk_chain_is_constant(const qk_chain *, int slot)
+        double number
+    ctypedef struct qk_graph:
+        qk_job job
+        qk_node *nodes
+        int count
+        bint is_full
+        qk_program *program
+    bint qk_is_constant(const qk_graph *, qk_value)
+    qk_array *qk_array_of(const qk_graph *, qk_value)
+
+cdef extern from "qkernels/rows.h" nogil:
+    enum:
+        QK_ROWS_SLOT
+    ctypedef enum qk_row_op:
+        QK_SUM, QK_MEAN, QK_MINIMUM, QK_MAXIMUM, QK_ABSMAX, QK_SOFTMAX, QK_RMS_NORM, QK_LAYER_NORM, QK_ROPE
+    bint qk_is_reduction(qk_row_op)
+    ctypedef struct qk_rows_job:
+        qk_row_op op
+        const qk_job *load
+        const qk_array *plain_x
+        const qk_job *store
+        bint stores_plainly, keeps_axes, interleaved
+        uint64_t reduced_axes
+        double epsilon
+        const float *gain
+        const float *bias
+        const qk_array *cos
+        const qk_array *sin
+        ptrdiff_t pairs
+
+cdef extern from "qkernels/binary.h" nogil:
     ctypedef struct qk_named_loop:
         qk_fused_loop *loop
         const char *name
@@ -208,20 +237,26 @@ cdef extern from "qkernels/core.h" nogil:
         ptrdiff_t (*prepared_bytes)(const qk_prepared *) noexcept nogil
         int (*run_prepared)(qk_prepared *, char **data) noexcept nogil
         void (*free_prepared)(qk_prepared *) noexcept nogil
-        void (*chain_init)(qk_chain *) noexcept nogil
-        int (*chain_array)(qk_chain *, const qk_array *) noexcept nogil
-        int (*chain_integer)(qk_chain *, int32_t) noexcept nogil
-        int (*chain_real)(qk_chain *, double) noexcept nogil
-        int (*chain_keep)(qk_chain *, int which) noexcept nogil
-        bint (*chain_is_float)(const qk_chain *, int slot) noexcept nogil
-        void (*chain_load)(qk_chain *, int slot, int scale, int zero_point) noexcept nogil
-        void (*chain_load_to_cast)(qk_chain *, int slot) noexcept nogil
-        void (*chain_apply)(qk_chain *, qk_step, int slot) noexcept nogil
-        void (*chain_rescale)(qk_chain *, int rounding, int multiplier, int shift, int zero_point) noexcept nogil
-        void (*chain_select)(qk_chain *, int condition, int chosen, int other) noexcept nogil
-        void (*chain_store)(qk_chain *, int scale, int zero_point) noexcept nogil
-        const char *(*chain_finish)(qk_chain *, const qk_backend *) noexcept nogil
-        void (*chain_only_converts)(qk_chain *, const qk_backend *, int scale, int zero_point) noexcept nogil
+        void (*graph_init)(qk_graph *) noexcept nogil
+        void (*graph_release)(qk_graph *) noexcept nogil
+        int (*graph_slot)(qk_graph *, const qk_array *) noexcept nogil
+        qk_value (*graph_node)(qk_graph *, const qk_node *) noexcept nogil
+        qk_value (*graph_array)(qk_graph *, const qk_array *) noexcept nogil
+        qk_value (*graph_integer)(qk_graph *, int32_t) noexcept nogil
+        qk_value (*graph_real)(qk_graph *, double) noexcept nogil
+        qk_value (*graph_apply)(qk_graph *, qk_step, qk_value, qk_value operand) noexcept nogil
+        qk_value (*graph_select)(qk_graph *, qk_value condition, qk_value chosen, qk_value other) noexcept nogil
+        qk_value (*graph_rescale)(qk_graph *, qk_value, int rounding, qk_value multiplier, qk_value shift,
+                                  qk_value zero_point) noexcept nogil
+        qk_value (*graph_dequantize)(qk_graph *, qk_value, qk_value scale, qk_value zero_point) noexcept nogil
+        qk_value (*graph_prepare_cast)(qk_graph *, qk_value, qk_type) noexcept nogil
+        qk_value (*graph_convert)(qk_graph *, qk_value, qk_type, qk_value scale, qk_value zero_point) noexcept nogil
+        qk_value (*graph_narrow)(qk_graph *, qk_value, qk_type) noexcept nogil
+        void (*graph_store)(qk_graph *, int slot, qk_value) noexcept nogil
+        const char *(*graph_compile)(qk_graph *, const qk_backend *) noexcept nogil
+        void (*graph_only_converts)(qk_graph *, const qk_backend *, qk_value scale, qk_value zero_point) noexcept nogil
+        bint (*graph_only_copies)(const qk_graph *, qk_value) noexcept nogil
+        int (*run_rows)(const qk_runtime *, const qk_rows_job *) noexcept nogil
         void (*lay_out)(qk_format *) noexcept nogil
         void (*move_field)(const qk_format *, char *matrix, qk_field_name, ptrdiff_t first_column, qk_plain,
                            bint inward) noexcept nogil

@@ -46,6 +46,11 @@ def _is_tensor(x: object) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_array_like(x: object) -> bool:
+    """Whether it is an array or a tensor of any library, as opposed to a number or a list."""
+    return hasattr(type(x), "__array__") or hasattr(type(x), "__dlpack__")
+
+
 def _tensor_view(tensor: Any, name: str) -> Array:
     if tensor.is_quantized:
         raise TypeError(f"{name} is a quantized tensor; qkernels.from_torch gives its codes and parameters")

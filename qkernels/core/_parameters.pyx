@@ -5,9 +5,9 @@ from libc.stddef cimport ptrdiff_t
 from libc.stdint cimport INT32_MAX
 
 from qkernels.core._arrays cimport as_array, as_index, as_tuple, element_type, integer_range, scan, type_name
-from qkernels.core._c cimport (QK_NO_SLOT, QK_NO_TYPE, qk_array, qk_ceil_div, qk_chain_is_constant, qk_is_float, qk_job,
-                               qk_type_range)
-from qkernels.core._call cimport is_single
+from qkernels.core._c cimport (QK_NO_TYPE, QK_NO_VALUE, qk_array, qk_array_of, qk_ceil_div, qk_constant, qk_is_constant,
+                               qk_is_float, qk_job, qk_type_range)
+from qkernels.core._call cimport Frame, Observer, begin, is_single, range_of, slot_of
 from qkernels.core._runtime cimport core
 
 import numpy as np
@@ -39,9 +39,11 @@ cdef int axis_of_vector(Call call, ptrdiff_t length, str name) except -1:
     return found
 
 
-cdef int add_parameter(Call call, cnp.ndarray array, str name) except -1:
-    cdef int slot = call.add_array(array, name), back
-    cdef qk_job *job = &call.chain.job
+cdef qk_value add_parameter(Call call, cnp.ndarray array, str name) except -1:
+    cdef qk_value value = call.add_array(array, name)
+    cdef int slot = slot_of(call, value)
+    cdef int back
+    cdef qk_job *job = call.job
     cdef qk_array *described = &job.operands[slot]
     cdef ptrdiff_t *dims
     call.is_parameter[slot] = True
@@ -50,27 +52,27 @@ cdef int add_parameter(Call call, cnp.ndarray array, str name) except -1:
         described.grouped = described.shape[call.axis] == qk_ceil_div(job.shape[call.axis], job.group_size)
         call.has_groups |= described.grouped
         if described.grouped or job.ndim == 1 and described.shape[0] != job.shape[0]:
-            return slot
-    if described.ndim == 1:
+            return value
+    if described.ndim == 1 and described.shape[0] != 1:
         described.ndim = call.main_ndim - axis_of_vector(call, described.shape[0], name)
         dims = call.reserve(2 * described.ndim)
         for back in range(2 * described.ndim):
             dims[back] = 1
         dims[0], dims[described.ndim] = described.shape[0], described.strides[0]
         described.shape, described.strides = dims, dims + described.ndim
-    return slot
+    return value
 
 
-cdef int check_belongs_to(Call call, int first_slot, int owner) except -1:
+cdef int check_belongs_to(Call call, int first_slot, qk_value owner) except -1:
     """The parameters from `first_slot` on describe an operand, so each of its elements must get just one value."""
-    cdef qk_job *job = &call.chain.job
-    cdef const qk_array *operand = &job.operands[owner]
+    cdef qk_job *job = call.job
+    cdef const qk_array *operand = qk_array_of(call.graph, owner)
     cdef const qk_array *parameter
     cdef int slot, back
     for slot in range(first_slot, job.count):
         parameter = &job.operands[slot]
         for back in range(parameter.ndim):
-            if length_of(parameter, back) > 1 and length_of(operand, back) == 1:
+            if length_of(parameter, back) > 1 and (not operand or length_of(operand, back) == 1):
                 name, shape = <str>call.frame.names[slot], as_tuple(parameter.shape, parameter.ndim)
                 raise ValueError(f"{name} has shape {shape}, so it varies along axis {-1 - back}; it must not, "
                                  "because the operand that it describes is broadcast along that axis")
@@ -78,7 +80,7 @@ cdef int check_belongs_to(Call call, int first_slot, int owner) except -1:
 
 
 cdef int check_not_enlarging(Call call) except -1:
-    cdef const qk_job *job = &call.chain.job
+    cdef const qk_job *job = call.job
     cdef const qk_array *parameter
     cdef int slot, back
     for slot in range(1, job.count):
@@ -95,7 +97,7 @@ cdef int check_not_enlarging(Call call) except -1:
 
 cdef int check_grouping(Call call) except -1:
     """With group_size, arrays of parameters of which none has a value per group are a mistake."""
-    cdef qk_job *job = &call.chain.job
+    cdef qk_job *job = call.job
     cdef int slot
     for slot in range(1, job.count if job.group_size and not call.has_groups else 0):
         if call.is_parameter[slot]:
@@ -107,32 +109,37 @@ cdef int check_grouping(Call call) except -1:
     return 0
 
 
-cdef int scale(Call call, x, str name, bint divides) except -1:
-    """Returns the slot. `call.last_range` then has the bits of the smallest and largest magnitude."""
-    cdef int slot
+cdef qk_value scale(Call call, x, str name, bint divides) except -1:
+    """`call.last_range` then has the bits of the smallest and largest magnitude."""
+    cdef qk_value value
+    cdef qk_constant rounded
     cdef cnp.ndarray array
     if type(x) is float:
-        slot = core.chain_real(call.chain, <double>x)
+        value = core.graph_real(call.graph, <double>x)
     else:
         array = as_array(float(x) if type(x) is int else x, name)
+        if call.stands_in(array):
+            (<Observer>call.observer).check_later(array, ("check_scale", name, divides))
+            return add_parameter(call, array, name)
         if is_single(array):
-            slot = call.as_constant(array, name, True)
+            value = call.as_constant(array, name, True)
         elif qk_is_float(element_type(array.descr, name)):
-            slot = add_parameter(call, array, name)
+            value = add_parameter(call, array, name)
         else:
             floats = np.broadcast_to(distinct_values(array).astype(np.float32), (<object>array).shape)
-            slot = add_parameter(call, floats, name)
-    if qk_chain_is_constant(call.chain, slot):
-        call.last_range.low = call.last_range.high = call.chain.constants[slot].integer & INT32_MAX
+            value = add_parameter(call, floats, name)
+    if qk_is_constant(call.graph, value):
+        rounded.real = <float>call.graph.nodes[value].number
+        call.last_range = qk_range(rounded.integer & INT32_MAX, rounded.integer & INT32_MAX)
     else:
-        call.prefer_lanes(slot, True)
-        call.last_range = scan(&call.runtime, &call.chain.job.operands[slot])
+        call.prefer_lanes(value, True)
+        call.last_range = scan(&call.runtime, qk_array_of(call.graph, value))
     if call.last_range.high >= INFINITY_BITS:
         shown = np.uint32(call.last_range.high).view(np.float32)
         raise ValueError(f"{name} holds a value that is {shown} in float32; scales must be finite")
     if divides and call.last_range.low == 0:
         raise ValueError(f"{name} holds a value that is 0 in float32; a scale that divides must not be 0")
-    return slot
+    return value
 
 
 cdef object out_of_range(str name, value, int64_t low, int64_t high, str why):
@@ -140,11 +147,25 @@ cdef object out_of_range(str name, value, int64_t low, int64_t high, str why):
     return ValueError(f"{name} holds {value}; it must be {allowed}{why}")
 
 
-cdef int bounded_integers(Call call, x, str name, int64_t low, int64_t high, bint is_parameter, str why="") except -1:
-    """Returns the slot. Unless `is_parameter`, an array broadcasts like any operand."""
-    cdef int slot
+cdef int bound_array(Call call, cnp.ndarray array, qk_value value, str name, int64_t low, int64_t high,
+                     str why) except -1:
+    cdef qk_range found = qk_range(low, high)
+    if call.stands_in(array):
+        (<Observer>call.observer).check_later(array, ("check_integers", name, low, high, why))
+    else:
+        found = integer_range(&call.runtime, array, qk_array_of(call.graph, value))
+    if found.low < low or found.high > high:
+        raise out_of_range(name, found.low if found.low < low else found.high, low, high, why)
+    if found.low <= found.high:
+        call.graph.nodes[value].range = found
+    return 0
+
+
+cdef qk_value bounded_integers(Call call, x, str name, int64_t low, int64_t high, bint is_parameter,
+                               str why="") except -1:
+    """Unless `is_parameter`, an array broadcasts like any operand."""
+    cdef qk_value value
     cdef cnp.ndarray array
-    cdef qk_range values
     if type(x) is not int:
         array = as_array(x, name)
         if qk_is_float(element_type(array.descr, name)):
@@ -153,32 +174,28 @@ cdef int bounded_integers(Call call, x, str name, int64_t low, int64_t high, bin
             array = array.astype(np.int32)
         if not is_parameter:
             call.broadcast(<ptrdiff_t *>array.shape, array.ndim, name)
-        if not is_single(array):
-            slot = add_parameter(call, array, name) if is_parameter else call.add_array(array, name)
-            values = integer_range(&call.runtime, array, &call.chain.job.operands[slot])
-            if values.low < low or values.high > high:
-                raise out_of_range(name, values.low if values.low < low else values.high, low, high, why)
-            if values.low <= values.high:
-                call.chain.ranges[slot] = values
-            return slot
+        if not is_single(array) or call.stands_in(array):
+            value = add_parameter(call, array, name) if is_parameter else call.add_array(array, name)
+            bound_array(call, array, value, name, low, high, why)
+            return value
         x = int(array.item())
     if not low <= x <= high:
         raise out_of_range(name, x, low, high, why)
-    return core.chain_integer(call.chain, x)
+    return core.graph_integer(call.graph, x)
 
 
 cdef list REASONS = [None] * QK_NO_TYPE
 
 
-cdef int zero_point(Call call, x, str name, qk_type tensor) except -1:
-    """Returns the slot, or QK_NO_SLOT if all are 0."""
+cdef qk_value zero_point(Call call, x, str name, qk_type tensor) except -1:
+    """Returns QK_NO_VALUE if all are 0."""
     if type(x) is int and not x:
-        return QK_NO_SLOT
+        return QK_NO_VALUE
     if REASONS[tensor] is None:
         REASONS[tensor] = f" for a tensor of {type_name(tensor)}"
     cdef qk_range allowed = qk_type_range(tensor)
-    cdef int slot = bounded_integers(call, x, name, allowed.low, allowed.high, True, REASONS[tensor])
-    return slot if call.chain.ranges[slot].low or call.chain.ranges[slot].high else QK_NO_SLOT
+    cdef qk_value value = bounded_integers(call, x, name, allowed.low, allowed.high, True, REASONS[tensor])
+    return value if range_of(call, value).low or range_of(call, value).high else QK_NO_VALUE
 
 
 cdef qk_range checked_code_range(code_range, qk_type code) except *:
@@ -189,3 +206,25 @@ cdef qk_range checked_code_range(code_range, qk_type code) except *:
         raise TypeError(f"code_range is {code_range!r}; it must be a pair of integers, (low, high)")
     low = as_index(code_range[0], "code_range[0]", whole.low, whole.high - 2)
     return qk_range(low, as_index(code_range[1], "code_range[1]", low + 2, whole.high))
+
+
+# The same checks on their own, for the arrays of a fused function.
+
+def check_scale(x, str name, bint divides):
+    cdef Frame frame
+    scale(begin(&frame, "fuse"), as_rows(x), name, divides)
+
+
+def check_integers(x, str name, int64_t low, int64_t high, str why):
+    cdef Frame frame
+    bounded_integers(begin(&frame, "fuse"), x, name, low, high, False, why)
+
+
+def check_int32(x, str name):
+    cdef Frame frame
+    begin(&frame, "fuse").operand(x, name)
+
+
+cdef object as_rows(x):
+    """A 1-D parameter would look for its axis."""
+    return x[None] if x.ndim == 1 else x

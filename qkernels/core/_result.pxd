@@ -1,4 +1,4 @@
-from qkernels.core._c cimport QK_BF16, QK_F16, QK_F32, QK_F64
+from qkernels.core._c cimport QK_BF16, QK_F16, QK_F32, QK_F64, qk_array, qk_value
 from qkernels.core._call cimport Call
 from qkernels.core._chain cimport Scaling
 
@@ -13,3 +13,5 @@ cdef enum Default:
 cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, zero_point, str scale_name,
                            str zero_point_name, bint c_order=*) except *
 cdef int store(Call call, out, out_dtype, scale, zero_point, bint c_order=*) except -1
+cdef void store_value(Call call, qk_value scale, qk_value zero_point) noexcept
+cdef int copy_overlapping_inputs(Call call, const qk_array *result, bint allows_in_place) except -1

@@ -230,6 +230,32 @@ def trace():
         yield calls
 
 
+@contextmanager
+def one_record(op):
+    """Traces the calls in the block as one."""
+    records = []
+    outer = current_listeners()
+    token = listeners.set((lambda record, paths: records.append(record),))
+    try:
+        yield
+    finally:
+        listeners.reset(token)
+    whole = records[-1]._replace(
+        op=op,
+        kernel="+".join(dict.fromkeys([record.kernel for record in records])),
+        threads=max([record.threads for record in records]),
+        copied_bytes=sum([record.copied_bytes for record in records]),
+        seconds=sum([record.seconds for record in records]),
+        reason="; ".join(dict.fromkeys([record.reason for record in records if record.reason])),
+    )
+    for listener in outer:
+        listener(whole, set())
+
+
+def is_traced():
+    return is_tracing()
+
+
 def composite(function):
     """For a public function that is built from others and from NumPy: hides those calls from traces, and gives
     NumPy the default float mode too."""

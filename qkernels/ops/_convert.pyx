@@ -1,25 +1,26 @@
-"""Into and out of integers: each conversion is a load and a store of the chain kernel."""
+"""Into and out of integers: each conversion is a load and a store of a chain."""
 
-from qkernels.core._c cimport QK_NO_SLOT
-from qkernels.core._call cimport Call, Frame, begin
+from qkernels.core._c cimport QK_NO_VALUE, qk_value
+from qkernels.core._call cimport Call, Frame, begin, is_float
 from qkernels.core._chain cimport Scaling, fixed_point, load, rescale, run_chain
-from qkernels.core._result cimport DEQUANTIZED, QUANTIZED, UNCHANGED, choose_result
+from qkernels.core._result cimport DEQUANTIZED, QUANTIZED, UNCHANGED, choose_result, store_value
 from qkernels.core._runtime cimport core
 
 import numpy as np
 
 from qkernels.core._interop import to_array
-from qkernels.core._replay import replayed
+from qkernels.core._cache import cached
 from qkernels.core._runtime import composite
 
 
 cdef object run_conversion(Call call, Scaling slots):
-    cdef const char *kernel = core.chain_finish(call.chain, call.runtime.backend)
-    core.chain_only_converts(call.chain, call.runtime.backend, slots.scale, slots.zero_point)
+    call.check_room()
+    cdef const char *kernel = core.graph_compile(call.graph, call.runtime.backend)
+    core.graph_only_converts(call.graph, call.runtime.backend, slots.scale, slots.zero_point)
     return call.run(kernel)
 
 
-@replayed
+@cached
 def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
     """Compute `saturate(round_half_even(x / scale) + zero_point)`, with NaN stored as the zero point.
 
@@ -30,14 +31,14 @@ def quantize(x, scale, zero_point=0, *, axis=None, group_size=None, out=None, ou
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "quantize")
-    core.chain_load(call.chain, call.operand(x, "x"), QK_NO_SLOT, QK_NO_SLOT)
+    call.value = call.operand(x, "x")
     call.fix_axis(axis, group_size)
     cdef Scaling slots = choose_result(call, out, out_dtype, QUANTIZED, scale, zero_point, "scale", "zero_point")
-    core.chain_store(call.chain, slots.scale, slots.zero_point)
+    store_value(call, slots.scale, slots.zero_point)
     return run_conversion(call, slots)
 
 
-@replayed
+@cached
 def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, out_dtype=None):
     """Compute `float32(q - zero_point) * scale`. Parameters are as for `quantize`.
 
@@ -46,17 +47,17 @@ def dequantize(q, scale, zero_point=0, *, axis=None, group_size=None, out=None, 
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "dequantize")
-    cdef int slot = call.operand(q, "q")
+    cdef qk_value tensor = call.operand(q, "q")
     call.fix_axis(axis, group_size)
     if scale is None:
         raise TypeError("scale is None; it must be a number or an array of numbers")
-    cdef Scaling slots = load(call, slot, scale, zero_point, "scale", "zero_point")
+    cdef Scaling slots = load(call, tensor, scale, zero_point, "scale", "zero_point")
     choose_result(call, out, out_dtype, DEQUANTIZED, None, 0, None, None)
-    core.chain_store(call.chain, QK_NO_SLOT, QK_NO_SLOT)
+    store_value(call, QK_NO_VALUE, QK_NO_VALUE)
     return run_conversion(call, slots)
 
 
-@replayed
+@cached
 def reorder(x, *, out=None, out_dtype=None):
     """Copy `x` into C order, or into the layout of `out`, with a cast that rounds once and saturates.
 
@@ -66,14 +67,14 @@ def reorder(x, *, out=None, out_dtype=None):
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "reorder")
-    cdef int slot = call.operand(x, "x")
+    call.value = call.operand(x, "x")
     choose_result(call, out, out_dtype, UNCHANGED, None, 0, None, None, True)
-    core.chain_load_to_cast(call.chain, slot)
-    core.chain_store(call.chain, QK_NO_SLOT, QK_NO_SLOT)
+    call.value = core.graph_prepare_cast(call.graph, call.value, call.job.operands[0].type)
+    store_value(call, QK_NO_VALUE, QK_NO_VALUE)
     return run_chain(call)
 
 
-@replayed
+@cached
 def requantize(acc, multiplier, shift, zero_point=0, *, rounding="single", axis=None, out=None, out_dtype=None):
     """Compute `saturate(((acc * multiplier + r) >> shift) + zero_point)` exactly, with `r = 2 ** (shift - 1)`.
 
@@ -84,14 +85,14 @@ def requantize(acc, multiplier, shift, zero_point=0, *, rounding="single", axis=
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "requantize")
-    core.chain_load(call.chain, call.operand(acc, "acc"), QK_NO_SLOT, QK_NO_SLOT)
-    if call.chain.is_float:
+    call.value = call.operand(acc, "acc")
+    if is_float(call, call.value):
         raise TypeError("acc holds floats; it must hold integers (`quantize` takes floats)")
     call.fix_axis(axis, None)
-    cdef (int, int) factor = fixed_point(call, multiplier, shift, True)
+    cdef (qk_value, qk_value) factor = fixed_point(call, multiplier, shift, True)
     cdef Scaling slots = choose_result(call, out, out_dtype, QUANTIZED, None, zero_point, None, "zero_point")
     rescale(call, factor[0], factor[1], slots.zero_point, rounding)
-    core.chain_store(call.chain, QK_NO_SLOT, QK_NO_SLOT)
+    store_value(call, QK_NO_VALUE, QK_NO_VALUE)
     return run_chain(call)
 
 

@@ -1,15 +1,15 @@
 """binary, unary and select."""
 
-from qkernels.core._c cimport qk_step
+from qkernels.core._c cimport qk_step, qk_value
 from qkernels.core._call cimport Call, Frame, begin
 from qkernels.core._chain cimport add_post_ops, add_step, apply, binary_step, load, note_bit_pattern, run_chain
 from qkernels.core._result cimport store
 from qkernels.core._runtime cimport core
 
-from qkernels.core._replay import replayed
+from qkernels.core._cache import cached
 
 
-@replayed
+@cached
 def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None, b_zero_point=0,
            out_scale=None, out_zero_point=0, axis=None, out=None, out_dtype=None):
     """Apply `op` to `a` and `b`, then each post-op, in one pass. Integers saturate; they never wrap.
@@ -23,11 +23,12 @@ def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None,
     cdef qk_step step = <qk_step>binary_step(op)
     cdef Frame frame
     cdef Call call = begin(&frame, "binary")
-    cdef int first = call.operand(a, "a"), second = call.operand(b, "b")
+    cdef qk_value first = call.operand(a, "a")
+    cdef qk_value second = call.operand(b, "b")
     call.fix_axis(axis, None)
     if b_scale is not None or type(b_zero_point) is not int or b_zero_point:
         load(call, second, b_scale, b_zero_point, "b_scale", "b_zero_point")
-        second = core.chain_keep(call.chain, 0)
+        second = call.value
     load(call, first, a_scale, a_zero_point, "a_scale", "a_zero_point")
     apply(call, step, second)
     add_post_ops(call, post_ops)
@@ -35,7 +36,7 @@ def binary(op, a, b, *, post_ops=(), a_scale=None, a_zero_point=0, b_scale=None,
     return run_chain(call)
 
 
-@replayed
+@cached
 def unary(op, x, *, post_ops=(), x_scale=None, x_zero_point=0, out_scale=None, out_zero_point=0, axis=None,
           out=None, out_dtype=None):
     """Apply the step `op`, spelled as a post-op, to `x`, then each post-op, in one pass.
@@ -45,16 +46,16 @@ def unary(op, x, *, post_ops=(), x_scale=None, x_zero_point=0, out_scale=None, o
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "unary")
-    cdef int slot = call.operand(x, "x")
+    cdef qk_value tensor = call.operand(x, "x")
     call.fix_axis(axis, None)
-    load(call, slot, x_scale, x_zero_point, "x_scale", "x_zero_point")
+    load(call, tensor, x_scale, x_zero_point, "x_scale", "x_zero_point")
     add_step(call, op, "op")
     add_post_ops(call, post_ops)
     store(call, out, out_dtype, out_scale, out_zero_point)
     return run_chain(call)
 
 
-@replayed
+@cached
 def select(condition, a, b, *, post_ops=(), out=None, out_dtype=None):
     """Take `a` where `condition` is not 0 and `b` elsewhere, then apply each post-op, in one pass.
 
@@ -63,11 +64,12 @@ def select(condition, a, b, *, post_ops=(), out=None, out_dtype=None):
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "select")
-    cdef int mask = call.operand(condition, "condition", False)
-    cdef int first = call.operand(a, "a"), second = call.operand(b, "b")
+    cdef qk_value mask = call.operand(condition, "condition", False)
+    cdef qk_value first = call.operand(a, "a")
+    cdef qk_value second = call.operand(b, "b")
     note_bit_pattern(call, first)
     note_bit_pattern(call, second)
-    core.chain_select(call.chain, mask, first, second)
+    call.value = core.graph_select(call.graph, mask, first, second)
     add_post_ops(call, post_ops)
     store(call, out, out_dtype, None, 0)
     return run_chain(call)

@@ -7,11 +7,12 @@ from libc.string cimport memset
 
 from qkernels.core cimport _parameters as parameters
 from qkernels.core._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
-from qkernels.core._c cimport (QK_F32, QK_NO_SLOT, QK_NO_TYPE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8, QK_SCALE,
+from qkernels.core._c cimport (QK_F32, QK_NO_TYPE, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8, QK_SCALE,
                                QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul, QK_SUMMABLE_K, QK_U4, QK_U8, qk_array,
-                               qk_chain_is_constant, qk_format, qk_is_float, qk_job, qk_job_size, qk_matmul,
-                               qk_matmul_report, qk_short_k, qk_size, qk_type, qk_wants_column_sums, qk_weights)
-from qkernels.core._call cimport Call, Frame, begin, is_single
+                               qk_format, qk_graph, qk_is_constant, qk_is_float, qk_job, qk_job_size, qk_matmul,
+                               qk_matmul_report, qk_short_k, qk_size, qk_type, qk_value, qk_wants_column_sums,
+                               qk_weights)
+from qkernels.core._call cimport Call, Frame, begin, is_float, is_single, range_of
 from qkernels.core._chain cimport add_post_ops
 from qkernels.core._result cimport FLOAT_TYPES, store
 from qkernels.core._runtime cimport core
@@ -21,6 +22,7 @@ import sys
 
 import numpy as np
 
+from qkernels.core._dispatch import public
 from qkernels.core._interop import is_python_integers, to_codes
 from qkernels.core._runtime import composite
 from qkernels.ops._convert import reorder
@@ -36,6 +38,7 @@ cdef qk_array ABSENT = qk_array(NULL, NULL, NULL, 0, QK_S32, False, False)
 cdef object quietly_multiply
 
 cdef enum:
+    PRODUCT = 1  # its value in the graph
     PRODUCTS_WORTH_RELEASING_THE_GIL = 1 << 17
     # With so many, a plain w is packed whole if that gives it a faster engine.
     ROWS_WORTH_PACKING = 64
@@ -116,11 +119,11 @@ cdef Sheets pack_if_needed(Call call, qk_matmul *m, cnp.ndarray codes, cnp.ndarr
     """Returns None if the product is best off reading the plain array."""
     cdef qk_array whole
     describe(codes, "w", &whole, call.reserve(2 * codes.ndim))
-    cdef double products = <double>qk_job_size(&call.chain.job) * m.weights.format.k
+    cdef double products = <double>qk_job_size(call.job) * m.weights.format.k
     cdef bint is_large = products >= max(PRODUCTS_WORTH_PACKING, ROWS_WORTH_PACKING * <double>cnp.PyArray_SIZE(codes))
     if wants_column_sums(call, m, element) and (is_large or element == QK_S16):
         call.note("w is a plain array, so it was packed; pack_weights does that once", cnp.PyArray_SIZE(codes))
-    elif products and may_share_memory(&whole, &call.chain.job.operands[0]):
+    elif products and may_share_memory(&whole, &call.job.operands[0]):
         call.note("w overlaps out, so it was copied", cnp.PyArray_SIZE(codes))
     else:
         return None
@@ -135,7 +138,7 @@ cdef bint wants_column_sums(Call call, const qk_matmul *m, qk_type element) noex
 
 
 cdef int set_shape(Call call, qk_matmul *m, cnp.ndarray x) except -1:
-    cdef qk_job *job = &call.chain.job
+    cdef qk_job *job = call.job
     cdef const qk_array *matrices = &m.weights.matrices
     cdef const qk_format *format = m.weights.format
     cdef int axis
@@ -189,16 +192,16 @@ cdef object along_product(parameter, const qk_matmul *m):
 cdef int set_x_zero_point(Call call, Product *product, zero_point, cnp.ndarray x, qk_type element) except -1:
     cdef qk_matmul *m = &product.m
     zero_point = per_row(zero_point, "x_zero_point", m, x)
-    cdef int slot = call.chain.job.count
-    cdef bint is_given = parameters.zero_point(call, along_product(zero_point, m), "x_zero_point", element)
+    cdef int slot = call.job.count
+    cdef qk_value value = parameters.zero_point(call, along_product(zero_point, m), "x_zero_point", element)
     # It is not the chain's to apply.
-    call.chain.job.count = slot
+    call.job.count = slot
     call.is_parameter[slot] = False
     m.x_zero_point = ABSENT
-    if is_given and qk_chain_is_constant(call.chain, slot):
-        product.single_zero_point = call.chain.constants[slot].integer
+    if qk_is_constant(call.graph, value):
+        product.single_zero_point = range_of(call, value).low
         m.x_zero_point.data = <char *>&product.single_zero_point
-    elif is_given:
+    elif value:
         describe_leading(call, zero_point.astype(np.int32), "x_zero_point", &m.x_zero_point)
     return 0
 
@@ -224,17 +227,17 @@ cdef object set_x_scales(Call call, qk_matmul *m, x_scale, cnp.ndarray x, Sheets
 
 # The chain
 
-cdef int add_bias(Call call, qk_matmul *m, bias, bint has_scales, bint has_long_sums) except -1:
-    cdef qk_job *job = &call.chain.job
+cdef qk_value add_bias(Call call, qk_matmul *m, bias, bint has_scales, bint has_long_sums) except -1:
+    cdef qk_job *job = call.job
     shape = as_tuple(job.shape, job.ndim)
-    cdef int slot = call.operand(bias, "bias")
+    cdef qk_value value = call.operand(bias, "bias")
     if as_tuple(job.shape, job.ndim) != shape:
         raise ValueError(f"bias has shape {np.shape(bias)}; it must broadcast to the product's, {shape}")
-    if core.chain_is_float(call.chain, slot):
-        return slot
+    if is_float(call, value):
+        return value
     if is_python_integers(bias):
         if not np.any(bias):
-            return QK_NO_SLOT
+            return QK_NO_VALUE
         if m.exact and has_scales:
             raise TypeError("bias holds Python integers, which with scales could mean two things; pass floats for real "
                             "values, or np.int32 for the units of the sum")
@@ -242,36 +245,35 @@ cdef int add_bias(Call call, qk_matmul *m, bias, bint has_scales, bint has_long_
         raise TypeError("bias holds integers, which are in the units of an exact sum, but with a float x, grouped "
                         "scales, an offset or weights that are not integers there is none; pass floats")
     if not has_long_sums:
-        return slot
+        return value
     values = np.broadcast_to(as_array(bias, "bias").astype(np.int32), shape)
     values = values if m.has_columns else values[..., None]
     describe_leading(call, values, "bias", &m.long_bias)
     m.long_bias_stride = values.strides[-1]
-    return QK_NO_SLOT
+    return QK_NO_VALUE
 
 
 cdef int load_product(Call call, qk_matmul *m, cnp.ndarray x, qk_type element, scales, bias, x_scale) except -1:
     """Starts the chain with the product, the `scales` of its columns, that of x, and the bias."""
-    cdef int factor = QK_NO_SLOT if x_scale is None else parameters.scale(call, x_scale, "x_scale", False)
+    cdef qk_graph *graph = call.graph
+    cdef qk_value factor = QK_NO_VALUE if x_scale is None else parameters.scale(call, x_scale, "x_scale", False)
     cdef bint has_scales = x_scale is not None or scales is not None
     cdef bint has_long_sums = m.weights.format.k > qk_short_k(element)
-    cdef int bias_slot = QK_NO_SLOT if bias is None else add_bias(call, m, bias, has_scales, has_long_sums)
-    cdef int columns
+    cdef qk_value addend = QK_NO_VALUE if bias is None else add_bias(call, m, bias, has_scales, has_long_sums)
     if scales is not None:
-        columns = call.add_array(scales if x.ndim > 1 else scales[..., 0, :], "scale")
-        if factor:
-            core.chain_load(call.chain, columns, factor, QK_NO_SLOT)
-        factor = core.chain_keep(call.chain, 0) if factor else columns
-    if m.exact and not (factor and has_long_sums):
-        call.chain.job.operands[QK_PRODUCT_SLOT].type = QK_S32
-    core.chain_load(call.chain, QK_PRODUCT_SLOT, QK_NO_SLOT, QK_NO_SLOT)
-    cdef bint in_sum = bias_slot and not core.chain_is_float(call.chain, bias_slot)
-    if in_sum:
-        core.chain_apply(call.chain, QK_STEP_add_to_float if factor else QK_STEP_add, bias_slot)
+        factor = core.graph_dequantize(graph, call.add_array(scales if x.ndim > 1 else scales[..., 0, :], "scale"),
+                                       factor, QK_NO_VALUE)
+    if not m.exact or (factor and has_long_sums):
+        call.job.operands[QK_PRODUCT_SLOT].type = QK_F32
+        graph.nodes[PRODUCT].is_float = True
+    call.value = PRODUCT
+    cdef bint is_in_sum = addend and not is_float(call, addend)
+    if is_in_sum:
+        call.value = core.graph_apply(graph, QK_STEP_add_to_float if factor else QK_STEP_add, call.value, addend)
     if factor:
-        core.chain_apply(call.chain, QK_STEP_mul, factor)
-    if bias_slot and not in_sum:
-        core.chain_apply(call.chain, QK_STEP_add, bias_slot)
+        call.value = core.graph_apply(graph, QK_STEP_mul, call.value, factor)
+    if addend and not is_in_sum:
+        call.value = core.graph_apply(graph, QK_STEP_add, call.value, addend)
     return 0
 
 
@@ -285,7 +287,7 @@ cdef int set_activations(Call call, qk_matmul *m, cnp.ndarray x, order) except -
         reason = "the groups of w are scattered along K, so x was reordered"
     elif whole.swapped or (m.weights.format.k > 1 and whole.strides[whole.ndim - 1] != qk_size(whole.type)):
         reason = "the rows of x are strided or byte-swapped, so x was copied"
-    elif may_share_memory(&whole, &call.chain.job.operands[0]) and x.size and qk_job_size(&call.chain.job):
+    elif may_share_memory(&whole, &call.job.operands[0]) and x.size and qk_job_size(call.job):
         reason = "x overlaps out, so it was copied"
     if reason:
         native = x.dtype.newbyteorder("=") if whole.swapped else x.dtype
@@ -308,10 +310,9 @@ cdef qk_type type_of_activations(cnp.ndarray x, x_scale) except QK_NO_TYPE:
 
 cdef object run_product(Call call, qk_matmul *m):
     call.check_room()
-    m.chain = &call.chain.job
-    cdef bint keeps_type = m.chain.operands[0].type == m.chain.operands[QK_PRODUCT_SLOT].type
-    m.only_copies = call.chain.program.length == 2 and keeps_type
-    core.chain_finish(call.chain, call.runtime.backend)
+    m.chain = call.job
+    m.only_copies = core.graph_only_copies(call.graph, PRODUCT)
+    core.graph_compile(call.graph, call.runtime.backend)
     cdef qk_matmul_report outcome
     if <double>qk_job_size(m.chain) * (m.weights.format.k + 1) < PRODUCTS_WORTH_RELEASING_THE_GIL:
         outcome = core.run_matmul(&call.runtime, m)
@@ -326,6 +327,7 @@ cdef object run_product(Call call, qk_matmul *m):
     return call.finish(kernel, outcome.threads)
 
 
+@public
 def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_scale=None, x_zero_point=0,
            out_scale=None, out_zero_point=0, out=None, out_dtype=None):
     """Multiply `x` of shape `(..., K)` by quantized weights, then add `bias` and apply `post_ops`, in one pass.
@@ -364,8 +366,8 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
         described = (w._contents.code_type.name, w.shape) if plain is None else (plain.dtype.name, np.shape(plain))
         call.traced += [(type_name(element), x.shape), described]
 
-    frame.declared[core.chain_array(call.chain, &ABSENT)] = element
-    call.chain.job.operands[QK_PRODUCT_SLOT].type = QK_F32  # unless it turns out to be an exact sum
+    core.graph_array(call.graph, &ABSENT)
+    call.first_type = element
     set_x_zero_point(call, &product, x_zero_point, x, element)
     x_scale = set_x_scales(call, m, x_scale, x, sheets)
     column_scales = sheets.column_scales() if m.exact and sheets is not None else None
@@ -375,6 +377,8 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     # Only a float x can narrow the result.
     call.types_seen = call.types_seen & ~FLOAT_TYPES | 1 << (element if qk_is_float(element) else QK_F32)
     store(call, out, out_dtype, out_scale, out_zero_point, True)
+    if call.is_captured:
+        return call.run("")
 
     if sheets is None:
         sheets = pack_if_needed(call, m, plain, x, element)
@@ -386,7 +390,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     return run_product(call, m)
 
 
-quietly_multiply = composite(matmul)
+quietly_multiply = composite(matmul.__wrapped__)
 
 
 def _rmatmul(w, x):

@@ -4,12 +4,14 @@ cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
 from qkernels.core._arrays cimport as_array, as_dtype, describe, new_array, result_type, run_job, type_dtype
-from qkernels.core._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_ceil_div, qk_extremes, qk_is_float, qk_job,
-                               qk_job_size, qk_range, qk_size, qk_threads_for, qk_type)
+from qkernels.core._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_array_of, qk_ceil_div, qk_extremes,
+                               qk_is_float, qk_job, qk_job_size, qk_range, qk_size, qk_threads_for, qk_type)
 from qkernels.core._call cimport Call, Frame, begin
 from qkernels.core._parameters cimport checked_code_range
 
 import numpy as np
+
+from qkernels.core._dispatch import public
 
 cnp.import_array()
 
@@ -19,7 +21,7 @@ cdef enum:
 
 cdef int find_extremes(Call call, qk_array x, const qk_array *layout, qk_extremes *found) except -1:
     """Finds the highs and the lows, each laid out like `layout`. Returns the number of threads."""
-    cdef qk_job *job = &call.chain.job
+    cdef qk_job *job = call.job
     cdef ptrdiff_t count = 1
     cdef int axis
     for axis in range(x.ndim):
@@ -71,6 +73,7 @@ cdef int reduce_outer_axes(Call call, qk_array *x) except -1:
     return threads
 
 
+@public
 def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None, code_range=None):
     """Return the `(scale, zero_point)` that fit the range of `x`, widened to include 0, into `dtype`.
 
@@ -82,7 +85,7 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "choose_qparams")
-    cdef qk_job *job = &frame.chain.job
+    cdef qk_job *job = call.job
     cdef cnp.dtype code_dtype = as_dtype(dtype, "dtype")
     cdef qk_type code = result_type(code_dtype, "dtype")
     if qk_is_float(code) or code == QK_BOOL or qk_size(code) > 2:
@@ -90,7 +93,9 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     cdef qk_range codes = checked_code_range(code_range, code)
     if isinstance(symmetric, cnp.ndarray) and symmetric.size != 1:
         raise ValueError(f"symmetric has shape {symmetric.shape}; it must be True or False")
-    call.operand(as_array(x, "x"), "x")
+    cdef cnp.ndarray array = as_array(x, "x")
+    if not qk_array_of(call.graph, call.operand(array, "x")):  # it has become a constant
+        call.add_array(array, "x")
     call.fix_axis(axis, group_size)
 
     cdef ptrdiff_t[QK_MAX_RANK] shape

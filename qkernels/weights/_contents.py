@@ -108,6 +108,13 @@ class Contents:
         codebook = None if self.codebook is None else self.codebook.tobytes()
         return self.shape, self.code_type.name, self.group_size, codebook, *map(self.field_shapes.__contains__, _REALS)
 
+    def format_key(self) -> tuple[Any, ...]:
+        """Weights that agree in this give results of the same shapes and dtypes, and are refused alike."""
+        has_groups = any(
+            len(shape) > 1 and shape[-2] > 1 for name, shape in self.field_shapes.items() if "scale" in name
+        )
+        return *self.key(), has_groups, self.sheets.order is None
+
     def has_same_values(self, other: Self) -> bool:
         """For contents with the same key."""
         if not np.array_equal(self.sheets.order, other.sheets.order):  # type: ignore[arg-type]

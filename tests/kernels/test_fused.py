@@ -50,6 +50,7 @@ def candidate_chains(rng):
         yield values(rng, LENGTH, dtype), [], dtype, (None, 0)
     for dtype, target in itertools.product([np.int8, np.uint8], [np.int8, np.uint8, np.int32]):
         yield values(rng, LENGTH, dtype), [("mul", -77), ("shl", 3)], target, (None, 0)
+    yield values(rng, LENGTH, np.int32), [("mul", values(rng, LENGTH, np.int32)), ("shl", 3)], np.int32, (None, 0)
     for rounding, (target, zero) in itertools.product(
         ["single", "double", "double_up"], [(np.int8, 0), (np.int8, 3), (np.uint8, 3)]
     ):

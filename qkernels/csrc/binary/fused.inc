@@ -37,7 +37,7 @@ QK_INLINE qk_type type_at(uint64_t key, int place) {
 
 QK_INLINE bool wants_floats(uint64_t key, int place) {
   if (place == 0) return load_mode(key) == QK_LOAD_AS_FLOAT;
-  return opcode_at(key, place) >= QK_OP_FLOAT && opcode_at(key, place) < QK_OP_LOAD;
+  return opcode_at(key, place) >= QK_OP_FLOAT && opcode_at(key, place) < QK_OP_QUANTIZE;
 }
 
 // An operand, in the current row.

@@ -105,6 +105,7 @@ LOOP(AS_FLOAT(S32), S32, FLOAT(mul, F32), FLOAT(mul, S8), ROUND)
 
 // Integer arithmetic.
 LOOP(LOAD(S32), S32, INTEGER(add, S32))
+LOOP(LOAD(S32), S32, INTEGER(mul, S32), INTEGER(shl_forward, S32))
 LOOP(LOAD(S8), S8, INTEGER(mul_small, S8))
 LOOP(LOAD(U8), U8, INTEGER(mul_small, U8))
 LOOP(LOAD(S8), S32, INTEGER(mul_small, S8))

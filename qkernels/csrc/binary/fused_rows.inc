@@ -79,7 +79,8 @@ static void run_padded(const qk_program *program, const qk_stream *streams, ptrd
                        ptrdiff_t count) {
   const qk_fused_rows one_vector = {.rows = 1, .vector_count = 1};
   vi32 padded[QK_MOST_FUSED_STREAMS];
-  qk_stream ends[QK_MOST_FUSED_STREAMS];
+  qk_stream ends[QK_MOST_FUSED_STREAMS + QK_MOST_CONSTANT_STREAMS];
+  qk_add_constant_streams(program, ends);
   for (ptrdiff_t row = 0; row < rows; row++) {
     for (int i = 0; i < program->streams; i++) {
       const ptrdiff_t step = streams[i].step;
@@ -95,6 +96,7 @@ static void run_padded(const qk_program *program, const qk_stream *streams, ptrd
 static void run_fused(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_program *program = context.program;
   const ptrdiff_t lanes = fused_lanes(program);
+  qk_add_constant_streams(program, streams);
   if (cols < lanes) {
     const bool loop_can_mask = MASKS_LOADS && program->lane_bytes < 4;
     if (!loop_can_mask) return run_padded(program, streams, rows, 0, cols);

@@ -92,6 +92,7 @@ QK_INLINE void convert_groups(qk_type from, qk_type to, const qk_groups *groups,
 
 static void run_groups(qk_context context, qk_stream *streams, ptrdiff_t rows, ptrdiff_t cols) {
   const qk_groups *groups = &context.program->groups;
+  qk_add_constant_streams(context.program, streams);
   const qk_type to = groups->to == QK_S4 ? QK_S8 : groups->to == QK_U4 ? QK_U8 : groups->to;
 #define TRY(a, b) \
   if (groups->from == QK_##a && to == QK_##b) return convert_groups(QK_##a, QK_##b, groups, streams, rows, cols);

@@ -2,7 +2,7 @@
 // instruction, and `at` is its operand.
 
 // Every handler: H(opcode, variant, name, what it does). The variants of an opcode are chosen once per call.
-enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT };
+enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT, NOT_LAST = CONVERTING };
 
 #define LOADS(opcode, name, type, to) \
   H(opcode, PLAIN, name, EACH(i) to[i] = LANES_AT(i, type)) \
@@ -34,12 +34,18 @@ enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT }
   H(QK_OP_##name##_from_##type, SPLAT, name##_from_##type, const vi32 splat = splat_lanes(at, QK_##type); \
     WIDENING(name, type, splat))
 
-// A store ends the block, and so starts the next, if there is one.
+#define CHOOSE(test, operand) EACH(i) value[i] = v_select(((const vi32 *)op->extra)[i] test 0, value[i], operand)
+#define CHOOSE_HANDLERS(opcode, name, test) \
+  H(opcode, PLAIN, name, CHOOSE(test, v_load(at + i * VBYTES))) \
+  H(opcode, SPLAT, name, const vi32 splat = v_splat(at, 4); CHOOSE(test, splat))
+
+// The last store ends the block, and so starts the next, if there is one.
 #define STORE(type, past_cache) \
   store_block(at, value, vectors, QK_##type, past_cache, false); \
   if ((col += block) <= last_col) op = first - 1
 #define STORE_HANDLERS(type) \
   H(QK_OP_STORE + QK_##type, PLAIN, store_##type, STORE(type, false)) \
+  H(QK_OP_STORE + QK_##type, NOT_LAST, store_##type, store_block(at, value, vectors, QK_##type, false, false)) \
   H(QK_OP_STORE + QK_##type, STREAMING, store_##type, STORE(type, true))
 
 #define ON_DOUBLES(opcode, variant, name, step) \
@@ -49,7 +55,7 @@ enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT }
     EACH(i) value[i] = spilled[i])
 #define DOUBLES_HANDLERS(opcode, name) ON_DOUBLES(opcode, PLAIN, name, 8) ON_DOUBLES(opcode, SPLAT, name, 0)
 
-enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
+enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_UNPAD, OP_PREFETCH, OP_LEAVE, OPCODES };
 
 #define HANDLERS \
   QK_TYPES(TYPE_HANDLERS) \
@@ -63,6 +69,8 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
   DOUBLES_HANDLERS(QK_OP_COMPARE_F64, compare_f64) \
   H(QK_OP_LOAD_NARROW, PLAIN, narrow, EACH(i) value[i] = v_load(at + i * VBYTES)) \
   H(QK_OP_LOAD_NARROW, SPLAT, narrow, const vi32 splat = v_splat(at, program->lane_bytes); EACH(i) value[i] = splat) \
+  CHOOSE_HANDLERS(QK_OP_CHOOSE, choose, !=) \
+  CHOOSE_HANDLERS(QK_OP_CHOOSE_OTHER, choose_other, ==) \
   H(QK_OP_KEEP, PLAIN, keep, EACH(i) v_store(at + i * VBYTES, value[i])) \
   H(QK_OP_QUANTIZE, SPLAT, quantize, \
     const quantizer q = prepare_quantizer((vf32)v_splat(at, 4), v_splat(op->extra, 4)); \
@@ -74,8 +82,9 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_PREFETCH, OP_LEAVE, OPCODES };
     EACH(i) value[i] >>= 16) \
   H(OP_HEAVY, PLAIN, heavy, \
     EACH(i) spilled[i] = value[i]; \
-    run_heavy(op->extra, streams, at, spilled, vectors); \
+    run_heavy(op->extra, &slots, at, spilled, vectors); \
     EACH(i) value[i] = spilled[i]) \
   H(OP_PAD, PLAIN, pad, v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
+  H(OP_UNPAD, PLAIN, unpad, v_copy(at, (char *)padded, (ptrdiff_t)op->extra)) \
   H(OP_PREFETCH, PLAIN, prefetch, qk_prefetch_stream(at, block * op->step, ((const qk_stream *)op->extra)->relay)) \
   H(OP_LEAVE, PLAIN, leave, goto left)

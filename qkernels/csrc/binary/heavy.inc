@@ -40,18 +40,19 @@ QK_STEPS(X)
 #define ROW_NONE(opcode, name)
 #define X(name, operands, integers, floats) \
   ROW_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i) ROW_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f)
-static void (*const heavy_steps[QK_OP_LOAD])(vi32 *, int, const argument *) = {QK_STEPS(X)};
+static void (*const heavy_steps[QK_OP_QUANTIZE])(vi32 *, int, const argument *) = {QK_STEPS(X)};
 #undef X
 
 // The first operand is at `first`; the others are constants or temporaries.
-__attribute__((noinline)) static void run_heavy(const qk_instruction *instruction, const qk_stream *streams,
+__attribute__((noinline)) static void run_heavy(const qk_instruction *instruction, const slot_table *table,
                                                 const char *first, vi32 *value, int vectors) {
   const int slots[3] = {instruction->slot, instruction->extra[0], instruction->extra[1]};
   vi32 splats[3];
   argument arguments[3];
   for (int k = 0; k < 3 && slots[k] != QK_NO_SLOT; k++) {
-    arguments[k] = (argument){k ? streams[slots[k]].data : first, VBYTES};
-    if (!streams[slots[k]].splat) continue;
+    const qk_stream stream = stream_of(table, slots[k]);
+    arguments[k] = (argument){k ? stream.data : first, VBYTES};
+    if (!stream.splat) continue;
     splats[k] = v_splat(arguments[k].data, 4);
     arguments[k] = (argument){(const char *)&splats[k], 0};
   }

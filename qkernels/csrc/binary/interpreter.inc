@@ -1,5 +1,20 @@
 // The chain interpreter. The running value of a block stays in BLOCK registers, so one jump per step is paid for the
 // whole block. Each handler jumps straight to the next, which predicts far better than a shared switch.
+
+// What a program's slots stand for.
+typedef struct {
+  const qk_program *program;
+  const qk_stream *streams;
+  char *temporaries;
+} slot_table;
+
+QK_INLINE qk_stream stream_of(const slot_table *table, int slot) {
+  const qk_program *program = table->program;
+  if (slot < program->streams) return table->streams[slot];
+  if (slot >= QK_TEMPORARY) return (qk_stream){.data = table->temporaries + (slot - QK_TEMPORARY) * BLOCK * VBYTES};
+  return (qk_stream){.data = (char *)&program->constants[slot - program->streams], .splat = true};
+}
+
 #include "heavy.inc"
 #include "doubles.inc"
 #include "handlers.h"
@@ -14,30 +29,48 @@ typedef struct {
   const void *extra;
 } bound;
 
+_Static_assert(sizeof(bound) <= QK_BOUND_STEP_BYTES && BLOCK * VBYTES <= QK_LARGEST_BLOCK_BYTES, "they have room");
+
 typedef const int32_t handler_table[OPCODES][VARIANTS][2];  // by block: whole, short
 
-typedef enum { WHOLE, SHORT, PADDED } pass;
+// A row is whole blocks, then short ones. The last of those overlaps the one before if it can, and is else padded: its
+// arrays are read and written through a buffer.
+typedef enum { WHOLE, SHORT, PADDED, PASSES } pass;
 
-// In a padded pass, arrays are read and written through `padded`.
-QK_INLINE void bind(bound *op, pass pass, const qk_program *program, const qk_stream *streams, const char *base,
-                    handler_table handlers, char *padded) {
+typedef struct {
+  const slot_table *slots;
+  const char *base;  // of the handlers' offsets
+  handler_table *handlers;
+  char *padded;
+  ptrdiff_t cols, ragged;
+} binding;
+
+static __attribute__((noinline)) void bind(bound *op, pass pass, const binding *how) {
 #define ADD(opcode, variant, data, step, row_stride, extra) \
-  *op++ = (bound) { base + handlers[opcode][variant][pass != WHOLE], data, step, row_stride, extra }
-  for (const qk_instruction *at = program->code; at < program->code + program->length; at++) {
-    qk_stream s = streams[at->slot];
-    const bool stores = at == program->code + program->length - 1, reads = at->slot != QK_NO_SLOT && s.step;
-    if (pass == WHOLE && reads && !stores && s.ahead)
-      ADD(OP_PREFETCH, PLAIN, s.data + s.ahead, s.step, s.row_stride, &streams[at->slot]);
-    if (pass == PADDED && reads) ADD(OP_PAD, PLAIN, s.data, s.step, s.row_stride, NULL);
-    if (pass == PADDED && (reads || stores)) s = (qk_stream){.data = padded};
+  *op++ = (bound) { how->base + (*how->handlers)[opcode][variant][pass != WHOLE], data, step, row_stride, extra }
+  const qk_program *program = how->slots->program;
+  const qk_instruction *last = qk_code_of(program) + program->length - 1;
+  for (const qk_instruction *at = qk_code_of(program); at <= last; at++) {
+    const qk_stream array = stream_of(how->slots, at->slot);
+    const bool stores = qk_is_store(at->opcode);
+    const bool reads = !stores && at->slot != QK_NO_SLOT && array.step;
+    if (pass == WHOLE && reads && array.ahead)
+      ADD(OP_PREFETCH, PLAIN, array.data + array.ahead, array.step, array.row_stride, &how->slots->streams[at->slot]);
+    if (pass == PADDED && reads) ADD(OP_PAD, PLAIN, array.data, array.step, array.row_stride, NULL);
+    const qk_stream s = pass == PADDED && (reads || stores) ? (qk_stream){.data = how->padded} : array;
     int variant = (at->slot != QK_NO_SLOT && s.splat) + CONVERTING * at->to_float;
-    if (stores) variant = pass == WHOLE && qk_streams_all_rows(&s) ? STREAMING : PLAIN;
-    if (at->opcode < QK_OP_LOAD && heavy_steps[at->opcode])
+    if (stores) variant = at != last ? NOT_LAST : pass == WHOLE && qk_streams_all_rows(&s) ? STREAMING : PLAIN;
+    if (at->opcode < QK_OP_QUANTIZE && heavy_steps[at->opcode]) {
       ADD(OP_HEAVY, PLAIN, s.data, s.step, s.row_stride, at);
-    else
-      ADD(at->opcode, variant, s.data, s.step, s.row_stride, streams[at->extra[0]].data);
+    } else {
+      ADD(at->opcode, variant, s.data, s.step, s.row_stride, stream_of(how->slots, at->extra[0]).data);
+    }
+    if (pass == PADDED && stores) {
+      char *end_of_row = array.data + (how->cols - how->ragged) * array.step;
+      ADD(OP_UNPAD, PLAIN, end_of_row, 0, array.row_stride, (const void *)(how->ragged * array.step));
+    }
   }
-  ADD(OP_LEAVE, PLAIN, padded, 0, 0, NULL);
+  ADD(OP_LEAVE, PLAIN, how->padded, 0, 0, NULL);
 #undef ADD
 }
 
@@ -47,18 +80,24 @@ static void run_chain(qk_context context, qk_stream *streams, ptrdiff_t rows, pt
   static handler_table handlers = {HANDLERS};
 #undef H
   const qk_program *program = context.program;
-  vi32 value[BLOCK], spilled[BLOCK], padded[2 * SHORT_BLOCK], temporaries[QK_SLOTS - QK_TEMPORARY][BLOCK];
+  vi32 value[BLOCK], spilled[BLOCK], padded[2 * SHORT_BLOCK];
   QK_UNROLL for (int i = 0; i < BLOCK; i++) value[i] = v_int(0);
-  for (int i = QK_TEMPORARY; i < QK_SLOTS; i++) streams[i] = (qk_stream){.data = (char *)temporaries[i - QK_TEMPORARY]};
+  const bool fits_stack = qk_interpreter_bytes(program) <= QK_MOST_STACK_BYTES;
+  char on_stack[fits_stack ? qk_interpreter_bytes(program) : 1];
+  char *memory = qk_align(fits_stack ? on_stack : streams[program->streams].data);
+  const slot_table slots = {program, streams, qk_take(&memory, program->temporaries * BLOCK * VBYTES)};
+  bound *ops[PASSES];
+  for (int i = 0; i < PASSES; i++) ops[i] = qk_take(&memory, (2 * program->length + 1) * sizeof(bound));
 
-  // A row is whole blocks, then short ones. The last of those overlaps the one before if it can, and is else padded.
-  const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2, whole = BLOCK * lanes, small = SHORT_BLOCK * lanes;
+  const ptrdiff_t lanes = VBYTES >> program->lane_bytes / 2;
+  const ptrdiff_t whole = BLOCK * lanes;
+  const ptrdiff_t small = SHORT_BLOCK * lanes;
   const ptrdiff_t ragged = cols & (small - 1);
   const bool pads = ragged && (cols < small || streams[0].in_place);
-  bound ops[2][2 * program->length + 1], padded_ops[pads ? 2 * program->length + 1 : 1];
-  if (cols >= whole) bind(ops[WHOLE], WHOLE, program, streams, &&left, handlers, (char *)padded);
-  if (cols >= small && cols & (whole - 1)) bind(ops[SHORT], SHORT, program, streams, &&left, handlers, (char *)padded);
-  if (pads) bind(padded_ops, PADDED, program, streams, &&left, handlers, (char *)padded);
+  const binding how = {&slots, &&left, &handlers, (char *)padded, cols, ragged};
+  if (cols >= whole) bind(ops[WHOLE], WHOLE, &how);
+  if (cols >= small && cols & (whole - 1)) bind(ops[SHORT], SHORT, &how);
+  if (pads) bind(ops[PADDED], PADDED, &how);
 
   const bound *op, *first = NULL;
   ptrdiff_t row = 0, col = 0, block, last_col;
@@ -67,16 +106,13 @@ static void run_chain(qk_context context, qk_stream *streams, ptrdiff_t rows, pt
   at = op->data + row * op->row_stride + col * op->step; \
   goto * op->handler;
 left:
-  if (first == padded_ops)
-    v_copy(streams[0].data + row * streams[0].row_stride + (cols - ragged) * streams[0].step, (char *)padded,
-           ragged * streams[0].step);
   if (col >= cols) {
     if (++row == rows) return;
     col = 0;
   }
   block = cols - col >= whole ? whole : small;
   last_col = cols - block;
-  op = first = block == whole ? ops[WHOLE] : col > last_col && pads ? padded_ops : ops[SHORT];
+  op = first = block == whole ? ops[WHOLE] : col > last_col && pads ? ops[PADDED] : ops[SHORT];
   if (!pads) col = QK_MIN(col, last_col);
   JUMP
 #define H(opcode, variant, name, ...) \

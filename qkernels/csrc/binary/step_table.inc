@@ -23,4 +23,4 @@ QK_STEPS(X)
   WHERE_##integers(ROW_##operands(QK_OP_INTEGER + QK_STEP_##name, name##_i)) \
   WHERE_##floats(ROW_##operands(QK_OP_FLOAT + QK_STEP_##name, name##_f))
 #define NARROW_ROW(name, type) [QK_OP_##name##_##type] = v_##name##_##type,
-static step_function *const STEP_FUNCTIONS[QK_OP_COUNT] = {QK_STEPS(STEP_ROWS) QK_NARROW_STEPS(NARROW_ROW)};
+static step_function *const STEP_FUNCTIONS[QK_OP_LOAD] = {QK_STEPS(STEP_ROWS) QK_NARROW_STEPS(NARROW_ROW)};

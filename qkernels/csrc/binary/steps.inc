@@ -48,6 +48,23 @@ QK_INLINE vf32 square_f(vf32 a) { return a * a; }
 QK_INLINE vf32 sqrt_f(vf32 a) { return v_sqrt(a); }
 QK_INLINE vi32 round_f(vf32 a) { return v_round_saturated(a); }
 
+// These round to a whole number that is still a float, with the sign of the input. From 2^23 on, every float is whole.
+QK_INLINE vf32 with_sign_of(vf32 value, vf32 source) { return (vf32)((vi32)v_abs(value) | ((vi32)source & INT32_MIN)); }
+QK_INLINE vf32 one_where(vi32 mask) { return (vf32)(mask & (vi32)v_float(1)); }
+QK_INLINE vf32 whole_nearest_f(vf32 a) {
+  return v_select_f(v_abs(a) < 0x1p23f, with_sign_of((v_abs(a) + 0x1p23f) - 0x1p23f, a), a);
+}
+QK_INLINE vf32 whole_floor_f(vf32 a) { return whole_nearest_f(a) - one_where(whole_nearest_f(a) > a); }
+QK_INLINE vf32 whole_ceil_f(vf32 a) { return -whole_floor_f(-a); }
+QK_INLINE vf32 whole_trunc_f(vf32 a) { return with_sign_of(whole_floor_f(v_abs(a)), a); }
+
+QK_INLINE vf32 through(vf32 a, qk_type type) {
+  const vi32 packed = pack_lanes((const vi32[]){(vi32)a, (vi32)a}, type);
+  return (vf32)load_lanes(&packed, type);
+}
+QK_INLINE vf32 through_float16_f(vf32 a) { return through(a, QK_F16); }
+QK_INLINE vf32 through_bfloat16_f(vf32 a) { return through(a, QK_BF16); }
+
 #define COMPARISON(name, operator) \
   QK_INLINE vi32 name##_i(vi32 a, vi32 b) { return (a operator b) & 1; } \
   QK_INLINE vi32 name##_f(vf32 a, vf32 b) { return (a operator b) & 1; } \
@@ -130,6 +147,7 @@ QK_INLINE vi32 shift_up(vi32 a, vi32 count) {
   return v_select(shifted >> count == a, shifted, limit_toward(a));
 }
 
+QK_INLINE vi32 shl_forward_i(vi32 a, vi32 n) { return shift_up(a, n); }  // for counts from 0 to 31
 QK_INLINE vi32 shl_i(vi32 a, vi32 n) { return shift_up(a, forward_count(n)) >> backward_count(n); }
 QK_INLINE vi32 shr_i(vi32 a, vi32 n) { return shift_up(a, backward_count(n)) >> forward_count(n); }
 

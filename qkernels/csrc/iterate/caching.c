@@ -33,9 +33,16 @@ static int widest_array(const qk_plan *plan) {
   return widest;
 }
 
+// Its buffer is emptied in whole periods, so tiles cannot start wherever a cache line does.
+static bool stages_a_result(const qk_plan *plan) {
+  for (int i = 0; i < plan->nest->count; i++)
+    if (is_result(plan, i) && plan->access[i] == QK_STAGED) return true;
+  return false;
+}
+
 void qk_choose_caching(qk_plan *plan) {
   const bool is_aligned_to_its_type = (uintptr_t)plan->nest->base[0] % element_size(plan, 0) == 0;
-  const bool has_dense_result = is_result(plan, 0) && plan->access[0] == QK_DENSE && is_aligned_to_its_type;
+  const bool has_dense_result = is_result(plan, 0) && !stages_a_result(plan) && is_aligned_to_its_type;
   // Where the inputs outweigh the result, they push it out of the cache sooner.
   const bool is_mostly_result = 2 * operand_bytes(plan, 0) >= plan->bytes_moved;
   const bool overflows_cache = plan->bytes_moved > qk_overflowing_bytes(plan->tuning);
@@ -70,7 +77,7 @@ static bool prefetches_rows(const qk_plan *plan) {
 
 static void choose_prefetching(qk_stream *stream, const qk_plan *plan, int operand) {
   const qk_access access = plan->access[operand];
-  if (access == QK_STAGED || (is_result(plan, operand) && plan->streams_result)) return;
+  if (access == QK_STAGED || (operand == 0 && plan->streams_result)) return;
   if (prefetches_rows(plan)) {
     if (access == QK_DENSE) stream->ahead = (int32_t)(ROWS_AHEAD * stream->row_stride);
     return;

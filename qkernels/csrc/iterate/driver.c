@@ -18,7 +18,9 @@ static bool is_c_contiguous(const qk_job *job, const qk_array *operand) {
 // A small job on scalars and plain arrays needs no plan. Returns false for any other, and does nothing.
 static bool run_unplanned(const qk_job *job) {
   const ptrdiff_t elements = qk_job_size(job);
-  if (job->group_size || elements == 0 || elements >= FEWEST_PLANNED_ELEMENTS) return false;
+  if (job->group_size || job->more_results || job->scratch_bytes || elements == 0 ||
+      elements >= FEWEST_PLANNED_ELEMENTS)
+    return false;
   qk_stream streams[QK_MAX_STREAMS];
   for (int i = 0; i < job->count; i++) {
     const qk_array *operand = &job->operands[i];

@@ -1,15 +1,21 @@
 // Makes a plan, stage by stage, and shares its tiles among the threads.
 #include "plan.h"
 
-static bool is_in_place(const qk_nest *nest) {
+static bool is_in_place(const qk_plan *plan) {
+  const qk_nest *nest = plan->nest;
   for (int i = 1; i < nest->count; i++)
     if (nest->base[i] == nest->base[0]) return true;
+  for (int i = 0; i < plan->job->more_results; i++) {
+    const int result = plan->job->second_result + i;
+    for (int input = 1; input < nest->count; input++)
+      if (input != result && nest->base[input] == nest->base[result]) return true;
+  }
   return false;
 }
 
 static void measure(qk_plan *plan) {
   const qk_nest *nest = plan->nest;
-  plan->in_place = is_in_place(nest);
+  plan->in_place = is_in_place(plan);
   plan->elements = 1;
   for (int loop = 0; loop < nest->ndim; loop++) plan->elements *= nest->extent[loop];
   plan->bytes_moved = 0;
@@ -20,7 +26,7 @@ static double estimate_nanoseconds(const qk_plan *plan) {
   float per_element = plan->job->nanoseconds;
   // A reduction's caller has made accumulators for the threads that its own estimate asks for.
   for (int i = 0; i < plan->nest->count && !plan->job->reduces; i++) {
-    const bool is_pattern = i > 0 && !period_stride(plan, i);
+    const bool is_pattern = !is_result(plan, i) && !period_stride(plan, i);
     if (plan->access[i] == QK_STAGED && !is_pattern)
       per_element += plan->tuning->staging_nanoseconds * (float)element_size(plan, i);
   }

@@ -85,7 +85,7 @@ QK_INLINE ptrdiff_t row_stride(const qk_plan *plan, int operand) {
 }
 QK_INLINE ptrdiff_t row_count(const qk_plan *plan) { return plan->nest->extent[plan->run_loop + 1]; }
 QK_INLINE int element_size(const qk_plan *plan, int operand) { return qk_size(plan->job->operands[operand].type); }
-QK_INLINE bool is_result(const qk_plan *plan, int operand) { return operand == 0 && !plan->job->reduces; }
+QK_INLINE bool is_result(const qk_plan *plan, int operand) { return qk_is_result(plan->job, operand); }
 QK_INLINE bool crowds_cache(const qk_plan *plan) { return plan->bytes_moved > qk_crowding_bytes(plan->tuning); }
 
 // Of its distinct elements. This is capped, so that a sum of all operands cannot overflow.

@@ -41,8 +41,8 @@ qk_prepared *qk_prepare(const qk_runtime *runtime, const qk_job *job) {
   prepared->shifts = (ptrdiff_t *)(prepared + 1);
   for (int i = 0; i < job->count; i++) prepared->shifts[i] = nest->base[i] - job->operands[i].data;
   prepared->walker.context.bytes = memcpy(memory + context_offset, job->context.bytes, job->context_bytes);
-  prepared->bytes = bytes + prepared->walker.staging.memory_bytes;
-  prepared->is_one_call = is_one_call(&prepared->walker.plan);
+  prepared->bytes = bytes + prepared->walker.staging.memory_bytes + prepared->walker.plan.threads * job->scratch_bytes;
+  prepared->is_one_call = is_one_call(&prepared->walker.plan) && !job->scratch_bytes;
   return prepared;
 }
 

@@ -52,7 +52,8 @@ void qk_order_loops(qk_plan *plan) {
   const int leader = choose_leader(plan);
   if (leader) qk_nest_simplify(nest, leader, false);
   const bool is_one_element = nest->ndim == 0;
-  if (is_one_element) nest->strides[0] = element_size(plan, 0);
+  for (int i = 0; is_one_element && i < nest->count; i++)
+    if (i == 0 || is_result(plan, i)) nest->strides[i] = element_size(plan, i);
 }
 
 static bool suits_groups_kernel(const qk_plan *plan) {
@@ -139,7 +140,7 @@ void qk_choose_run(qk_plan *plan) {
     plan->access[i] = (uint8_t)access_over(plan, plan->run_loop, i);
     if (plan->access[i] != QK_STAGED) continue;
     plan->staged_count++;
-    if (i > 0 && !period_stride(plan, i)) patterns++;
+    if (i > 0 && !is_result(plan, i) && !period_stride(plan, i)) patterns++;
   }
   plan->only_patterns = patterns > 0 && patterns == plan->staged_count;
 }

@@ -73,7 +73,7 @@ static void prepare_operand(qk_staged_operand *staged, const qk_staging *staging
 
   const bool repeats = !period_stride(plan, operand) && !row_stride(plan, operand);
   const bool period_is_dense = box->ndim == 3 && box->stride[0] == box->size && box->extent[0] == plan->period;
-  const bool is_plain_copy = repeats && period_is_dense && !box->swapped && operand > 0;
+  const bool is_plain_copy = repeats && period_is_dense && !box->swapped && operand > 0 && !box->is_result;
   staged->pattern_bytes = is_plain_copy ? plan->period * box->size : 0;
   const ptrdiff_t elements_moved = repeats ? plan->elements / plan->col_tiles / plan->row_tiles : plan->elements;
   staging->layout->prepare(box, runs * elements_moved);
@@ -180,7 +180,8 @@ void qk_stage_inputs(const qk_staging *staging, const qk_tile_place *tile, qk_st
   }
 }
 
-void qk_unstage_result(const qk_staging *staging, const qk_tile_place *tile) {
-  const qk_staged_operand *first = &staging->operands[0];
-  if (first->box.is_result) move(staging, first, (const contents *)scratch_of(staging, tile->worker));
+void qk_unstage_results(const qk_staging *staging, const qk_tile_place *tile) {
+  const contents *held = (const contents *)scratch_of(staging, tile->worker);
+  for (int k = 0; k < staging->plan->staged_count; k++)
+    if (staging->operands[k].box.is_result) move(staging, &staging->operands[k], &held[k]);
 }

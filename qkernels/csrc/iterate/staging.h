@@ -39,5 +39,5 @@ void qk_check_buffers(const qk_staging *staging, int worker);
 // Fills the buffers of the inputs, and points the streams of all staged operands at their buffers.
 void qk_stage_inputs(const qk_staging *staging, const qk_tile_place *tile, qk_stream *streams);
 
-// Empties the result's buffer, if it has one.
-void qk_unstage_result(const qk_staging *staging, const qk_tile_place *tile);
+// Empties the buffers of the results.
+void qk_unstage_results(const qk_staging *staging, const qk_tile_place *tile);

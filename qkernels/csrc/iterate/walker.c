@@ -7,10 +7,18 @@ bool qk_prepare_walker(qk_walker *walker, const qk_runtime *runtime, const qk_jo
   for (int i = 0; i < nest->count; i++) walker->streams[i] = qk_describe_stream(&walker->plan, i);
   walker->context = job->context;
   walker->copy_stride = job->copy_stride;
-  return qk_prepare_staging(&walker->staging, &walker->plan, runtime->backend->layout, runs);
+  if (!qk_prepare_staging(&walker->staging, &walker->plan, runtime->backend->layout, runs)) return false;
+  walker->scratch_bytes = job->scratch_bytes;
+  walker->scratch = job->scratch_bytes ? malloc(walker->plan.threads * job->scratch_bytes) : NULL;
+  if (walker->scratch || !job->scratch_bytes) return true;
+  qk_release_walker(walker);
+  return false;
 }
 
-void qk_release_walker(qk_walker *walker) { free(walker->staging.memory); }
+void qk_release_walker(qk_walker *walker) {
+  free(walker->staging.memory);
+  free(walker->scratch);
+}
 
 // Runs `count` tiles of `cols` elements from `begin` on. Several tiles of one row become the rows of one call.
 static void run_tiles(const qk_walker *walker, qk_tile_place *tile, ptrdiff_t begin, ptrdiff_t cols, ptrdiff_t count) {
@@ -27,8 +35,9 @@ static void run_tiles(const qk_walker *walker, qk_tile_place *tile, ptrdiff_t be
     const bool is_pattern = plan->access[i] == QK_STAGED;
     streams[i].row_stride = is_pattern ? 0 : cols * streams[i].step;
   }
+  if (walker->scratch) streams[plan->nest->count].data = walker->scratch + tile->worker * walker->scratch_bytes;
   plan->kernel(walker->context, streams, tile->rows * count, cols);
-  if (plan->staged_count) qk_unstage_result(&walker->staging, tile);
+  if (plan->staged_count) qk_unstage_results(&walker->staging, tile);
 }
 
 // Runs the tiles from `first` up to `last` of one row of tiles. The head goes with the row's first tile.

@@ -8,6 +8,8 @@ typedef struct {
   qk_staging staging;
   qk_context context;
   ptrdiff_t copy_stride;
+  char *scratch;  // the kernel's, for each thread in turn
+  ptrdiff_t scratch_bytes;
   qk_stream streams[QK_MAX_OPERANDS];  // all but their data
 } qk_walker;
 

@@ -1,7 +1,6 @@
 // Which integers a step can give, from those that its value and its operand can be.
-#include "qkernels/program.h"
+#include "nodes.h"
 
-static const qk_range ANY_INT32 = {INT32_MIN, INT32_MAX};
 static const qk_range ZERO = {0, 0};
 static const qk_range PLAIN_COUNTS = {0, 31};
 
@@ -93,5 +92,6 @@ static qk_step without_saturation(qk_step step, qk_range operand) {
 qk_step qk_bound_step(qk_step step, qk_range *value, qk_range operand) {
   const qk_range exact = before_saturation(step, *value, operand);
   *value = larger(smaller(exact, (qk_range){INT32_MAX, INT32_MAX}), (qk_range){INT32_MIN, INT32_MIN});
-  return qk_within(exact, ANY_INT32) ? without_saturation(step, operand) : step;
+  if (qk_within(exact, ANY_INT32)) return without_saturation(step, operand);
+  return step == QK_STEP_shl && qk_within(operand, PLAIN_COUNTS) ? QK_STEP_shl_forward : step;
 }

@@ -4,6 +4,7 @@
 #include "qkernels/layout.h"
 #include "qkernels/qmul.h"
 #include "qkernels/reduce.h"
+#include "qkernels/rows.h"
 
 #define DECLARE(isa) \
   extern const qk_binary_kernels qk_##isa##_binary; \
@@ -13,6 +14,7 @@
   extern const qk_lookup_kernels qk_##isa##_lookup; \
   extern const qk_qmul_kernels qk_##isa##_qmul; \
   extern const qk_reduce_kernels qk_##isa##_reduce; \
+  extern const qk_row_kernels qk_##isa##_rows; \
   extern const qk_engine qk_##isa##_floats, qk_##isa##_words, qk_##isa##_bytes, qk_##isa##_pairs;
 DECLARE(scalar)
 DECLARE(avx2)
@@ -28,7 +30,7 @@ DECLARE(neon_i8mm)
 // A back end takes these from its vocabulary. It names the others, which a later instruction set may improve.
 #define FROM_VOCABULARY(isa) \
   .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .reduce = &qk_##isa##_reduce, \
-  .codec = &qk_##isa##_codec, .floats = &qk_##isa##_floats
+  .codec = &qk_##isa##_codec, .rows = &qk_##isa##_rows, .floats = &qk_##isa##_floats
 #define ALL_FROM(isa) FROM_VOCABULARY(isa), .lookup = &qk_##isa##_lookup, .qmul = &qk_##isa##_qmul
 #define INTEGER_ENGINES(isa) .words = &qk_##isa##_words, .bytes = &qk_##isa##_bytes
 

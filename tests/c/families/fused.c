@@ -83,6 +83,7 @@ static void limit_operand(operand *input, qk_step step) {
     case QK_STEP_add_small:
     case QK_STEP_sub_small:
     case QK_STEP_mul_small: return fill_between(input, -SMALL, SMALL);
+    case QK_STEP_shl_forward:
     case QK_STEP_shl_small:
     case QK_STEP_shr_small: return fill_between(input, 0, SMALL_SHIFT);
     case QK_STEP_high_single:

@@ -69,6 +69,7 @@ lane integer_step(qk_step step, lane value, lane operand) {
     case QK_STEP_sub_small: return small(a - b);
     case QK_STEP_mul_small: return small(a * b);
     case QK_STEP_shl_small: return small(a * (INT64_C(1) << b));
+    case QK_STEP_shl_forward: return integer_lane(a * (INT64_C(1) << b));
     case QK_STEP_shr_small: return small(a >> b);
     case QK_STEP_high_single: return high_product(a, b, 0);
     case QK_STEP_high_double: return high_product(a, b, a < 0 ? -NUDGE : NUDGE);

@@ -13,7 +13,7 @@ import reference as ref
 from support import assert_same, values
 
 import qkernels as qk
-from qkernels.core._replay import bytes_held, replayed
+from qkernels.core._cache import bytes_held, cached
 
 f32, i8, i32 = np.float32, np.int8, np.int32
 
@@ -30,7 +30,7 @@ def counted(function):
         planned.append(None)
         return function.__wrapped__(*arguments, **keywords)
 
-    return replayed(plan), planned
+    return cached(plan), planned
 
 
 @pytest.mark.parametrize("through_partial", [False, True])

@@ -1,0 +1,4 @@
+#include "qkernels/simd/avx2.h"
+
+#define KERNELS qk_avx2_rows
+#include "kernel.inc"

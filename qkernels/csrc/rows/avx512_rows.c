@@ -1,0 +1,4 @@
+#include "qkernels/simd/avx512.h"
+
+#define KERNELS qk_avx512_rows
+#include "kernel.inc"

@@ -1,0 +1,122 @@
+// The kernels that write rows.
+
+QK_INLINE vf32 load_floats(const void *row, ptrdiff_t column, ptrdiff_t count) {
+  const char *from = (const char *)row + column * sizeof(float);
+  return (vf32)(count == LANES ? v_load(from) : v_load_short(from, count * sizeof(float)));
+}
+
+QK_INLINE void store_floats(void *row, ptrdiff_t column, ptrdiff_t count, vf32 values) {
+  store_some_lanes((char *)row + column * sizeof(float), (vi32)values, sizeof(float), count);
+}
+
+QK_INLINE float sum_some_exponentials(const char *x, char *to, ptrdiff_t start, ptrdiff_t end, vf32 centre) {
+  vf32 sum = v_float(0);
+  ptrdiff_t column = start;
+  QK_UNROLL_4 for (; column + LANES <= end; column += LANES) {
+    const vf32 power = power_of_two((load_floats(x, column, LANES) - centre) * LOG2_E);
+    store_floats(to, column, LANES, power);
+    sum += power;
+  }
+  if (column < end) {
+    const vf32 last = (vf32)load_last(x + column * sizeof(float), end - column, (vi32)v_float(-INFINITY));
+    const vf32 power = power_of_two((last - centre) * LOG2_E);
+    store_floats(to, column, end - column, power);
+    sum += power;
+  }
+  return v_sum_f(sum);
+}
+
+static void sum_exponentials(qk_block x, const float *centres, char *const *to, qk_total *by_row) {
+  const ptrdiff_t piece = LONGEST_SUM * LANES;
+  for (ptrdiff_t row = 0; row < x.count; row++) {
+    for (ptrdiff_t start = 0; start < x.length; start += piece) {
+      const ptrdiff_t end = QK_MIN(start + piece, x.length);
+      by_row[row].real += sum_some_exponentials(x.rows[row], to[row], start, end, v_float(centres[row]));
+    }
+  }
+}
+
+QK_INLINE void normalize_vector(qk_normalization how, const char *x, char *to, ptrdiff_t column, ptrdiff_t count,
+                                vf32 centre, vf32 factor) {
+  vf32 value = load_floats(x, column, count);
+  if (how.centres) value -= centre;
+  value *= factor;
+  if (how.gain) value *= load_floats(how.gain, column, count);
+  if (how.bias) value += load_floats(how.bias, column, count);
+  store_floats(to, column, count, value);
+}
+
+enum { SHORTEST_ALIGNED = 16 * LANES };
+
+QK_INLINE void normalize_rows(qk_block x, qk_normalization how, char *const *to) {
+  for (ptrdiff_t row = 0; row < x.count; row++) {
+    const vf32 centre = v_float(how.centres ? how.centres[row] : 0);
+    const vf32 factor = v_float(how.factors[row]);
+    const char *from = x.rows[row];
+    char *result = to[row];
+    ptrdiff_t column = x.length >= SHORTEST_ALIGNED ? -(uintptr_t)result % VBYTES / sizeof(float) : 0;
+    if (column) normalize_vector(how, from, result, 0, column, centre, factor);
+    QK_UNROLL_4 for (; column + LANES <= x.length; column += LANES) {
+      normalize_vector(how, from, result, column, LANES, centre, factor);
+    }
+    if (column < x.length) normalize_vector(how, from, result, column, x.length - column, centre, factor);
+  }
+}
+
+// The usual cases have loops without tests.
+static void normalize(qk_block x, const qk_normalization *given, char *const *to) {
+  const qk_normalization how = *given;
+  if (how.centres && how.gain && how.bias) return normalize_rows(x, how, to);
+  if (how.centres || how.bias) return normalize_rows(x, how, to);
+  if (how.gain) return normalize_rows(x, (qk_normalization){.factors = how.factors, .gain = how.gain}, to);
+  normalize_rows(x, (qk_normalization){.factors = how.factors}, to);
+}
+
+QK_INLINE void rotate_halves(const char *x, const char *cos, const char *sin, char *to, ptrdiff_t pairs,
+                             ptrdiff_t first, ptrdiff_t count) {
+  const vf32 a = load_floats(x, first, count);
+  const vf32 b = load_floats(x, pairs + first, count);
+  const vf32 c = load_floats(cos, first, count);
+  const vf32 s = load_floats(sin, first, count);
+  store_floats(to, first, count, a * c - b * s);
+  store_floats(to, pairs + first, count, a * s + b * c);
+}
+
+// Each of up to LANES / 2 floats, twice.
+QK_INLINE vf32 load_doubled(const char *row, ptrdiff_t first, ptrdiff_t count) {
+  VECTOR(uint32_t, LANES / 2) half;
+  const vf32 loaded = load_floats(row, first, count);
+  memcpy(&half, &loaded, sizeof half);
+  const vu64 wide = __builtin_convertvector(half, vu64);
+  return (vf32)(wide | wide << 32);
+}
+
+QK_INLINE void rotate_neighbours(const char *x, const char *cos, const char *sin, char *to, ptrdiff_t first,
+                                 ptrdiff_t count) {
+  const vu64 pairs = (vu64)load_floats(x, 2 * first, 2 * count);
+  const vf32 turned = (vf32)((pairs >> 32 | pairs << 32) ^ 0x80000000u);  // (-b, a)
+  store_floats(to, 2 * first, 2 * count,
+               (vf32)pairs * load_doubled(cos, first, count) + turned * load_doubled(sin, first, count));
+}
+
+static void rotate(qk_block x, const qk_rotation *how, char *const *to) {
+  const ptrdiff_t pairs = how->pairs;
+  const ptrdiff_t turning_bytes = 2 * pairs * sizeof(float);
+  const ptrdiff_t resting_bytes = x.length * sizeof(float) - turning_bytes;
+  for (ptrdiff_t row = 0; row < x.count; row++) {
+    const char *from = x.rows[row];
+    const char *cos = how->cos[row];
+    const char *sin = how->sin[row];
+    char *result = to[row];
+    ptrdiff_t first = 0;
+    if (how->interleaved) {
+      for (; first + LANES / 2 <= pairs; first += LANES / 2)
+        rotate_neighbours(from, cos, sin, result, first, LANES / 2);
+      if (first < pairs) rotate_neighbours(from, cos, sin, result, first, pairs - first);
+    } else {
+      for (; first + LANES <= pairs; first += LANES) rotate_halves(from, cos, sin, result, pairs, first, LANES);
+      if (first < pairs) rotate_halves(from, cos, sin, result, pairs, first, pairs - first);
+    }
+    if (resting_bytes && result != from) v_copy(result + turning_bytes, from + turning_bytes, resting_bytes);
+  }
+}
