@@ -5,6 +5,7 @@
 
 #include "harness/check.h"
 #include "harness/numbers.h"
+#include "qkernels/graph.h"
 
 lane integer_lane(double value) { return (lane){.bits = (uint32_t)(int32_t)converted(value, QK_S32)}; }
 lane float_lane(float value) { return (lane){.bits = bits_of(value), .is_float = true}; }
