@@ -77,6 +77,7 @@ GCC_TUNING = {
     ],
     "reduce": ["-O2"],  # its loops are unrolled by hand, and -O3 only makes copies of them
     "codec": ["-O2"],  # likewise
+    "attention": ["-O2"],
     "fused": ["-fno-unswitch-loops"],  # which would copy each loop for every mix of constant operands
 }
 

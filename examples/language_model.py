@@ -1,156 +1,176 @@
-"""Quantize a Llama-style language model, generate text with it, and compare it with its float32 self.
+"""Run a Llama-family language model from a GGUF file or a Hugging Face folder, and stream what it writes.
 
-python examples/language_model.py [--model NAME_OR_FOLDER] [--bits 4] [--prompt TEXT]
+python examples/language_model.py [--model FILE_FOLDER_OR_NAME] [--prompt TEXT]
 """
 
 import argparse
-import json
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (lets safetensors return bfloat16)
 import numpy as np
-from huggingface_hub import snapshot_download
-from numpy.typing import NDArray
-from safetensors.numpy import load_file
-from tokenizers import Tokenizer
+from hub import find_model, find_tokenizer
+from llama_files import Array, Source, open_model
 from tqdm import tqdm
 
 import qkernels as qk
 
-type Array = NDArray[Any]
-type Matrix = Array | qk.PackedWeights
+
+class Projection:
+    """One or more matrices that take the same input, side by side."""
+
+    def __init__(self, source: Source, *names: str) -> None:
+        self.parts = [source.matrix(name) for name in names]
+        self.width = sum(part.shape[1] for part in self.parts)
+        self.x_group_size = source.x_group_size
+        if len(names) > 1:
+            with suppress(ValueError):  # a GGUF file may give them different types
+                self.parts = [qk.concatenate(self.parts)]
+        biases = [source.vector(f"{name}.bias") for name in names if source.has(f"{name}.bias")]
+        self.bias = np.concatenate(biases) if biases else None
+
+    def __call__(self, x: Array, *post_ops: Any) -> Array:
+        if len(self.parts) == 1:
+            return qk.matmul(
+                x, self.parts[0], bias=self.bias, post_ops=post_ops, compute="int8", x_group_size=self.x_group_size
+            )
+        y = np.empty((len(x), self.width), np.float32)
+        start = 0
+        for part in self.parts:
+            qk.matmul(x, part, compute="int8", x_group_size=self.x_group_size, out=y[:, start : start + part.shape[1]])
+            start += part.shape[1]
+        return y if self.bias is None else y + self.bias
 
 
-def linear(x: Array, w: Matrix, *, gate: Array | None = None, residual: Array | None = None) -> Array:
-    """x @ w; or SwiGLU's silu(x @ w) * gate; or x @ w + residual. Quantized, each is one fused call."""
-    if isinstance(w, qk.PackedWeights):
-        steps: list[Any] = (
-            ["silu", ("mul", gate)] if gate is not None else [("add", residual)] if residual is not None else []
-        )
-        return qk.matmul(x, w, compute="int16", post_ops=steps)
-    y: Array = x @ w
-    return y / (1 + np.exp(-y)) * gate if gate is not None else y + residual if residual is not None else y
+@dataclass
+class Layer:
+    attention_norm: Array
+    qkv: Projection
+    attention_output: Projection
+    mlp_norm: Array
+    gate: Projection
+    up: Projection
+    down: Projection
+    keys: Array  # (key heads, context, head width)
+    values: Array
 
 
-class Model:
-    def __init__(
-        self, config: dict[str, Any], tensors: dict[str, Array], prepare: Callable[[Array], Matrix], context: int
-    ) -> None:
-        def matrix(*names: str) -> Matrix:
-            return prepare(np.concatenate([tensors[f"{name}.weight"] for name in names]).T)
-
-        def layer(at: str) -> dict[str, Any]:
-            norms = {
-                name: tensors[f"{at}.{name}_layernorm.weight"].astype(np.float32)
-                for name in ("input", "post_attention")
-            }
-            mlp = {name: matrix(f"{at}.mlp.{name}_proj") for name in ("gate", "up", "down")}
-            qkv = matrix(*(f"{at}.self_attn.{name}_proj" for name in "qkv"))
-            return norms | mlp | {"qkv": qkv, "out": matrix(f"{at}.self_attn.o_proj")}
-
-        self.layers = [layer(f"model.layers.{i}") for i in tqdm(range(config["num_hidden_layers"]), "preparing layers")]
-        self.embedding, self.final_norm = matrix("model.embed_tokens"), tensors["model.norm.weight"].astype(np.float32)
-        self.nbytes = self.embedding.nbytes + sum(part.nbytes for parts in self.layers for part in parts.values())
-        self.heads, self.kv_heads, self.epsilon = (
-            config["num_attention_heads"],
-            config["num_key_value_heads"],
-            config["rms_norm_eps"],
-        )
-        width = config["hidden_size"] // self.heads
-        angles = np.arange(context)[:, None, None, None] * config["rope_theta"] ** (-np.arange(0, width, 2) / width)
-        self.cos, self.sin = np.cos(angles).astype(np.float32), (np.sin(angles) * [[-1], [1]]).astype(np.float32)
-        self.cache = np.zeros((len(self.layers), 2, self.kv_heads, context, width), np.float32)
-
-    def normalize(self, x: Array, gain: Array) -> Array:
-        return qk.binary(
-            "div", x, np.sqrt(np.vecdot(x, x)[:, None] / x.shape[1] + self.epsilon), post_ops=[("mul", gain)]
-        )
-
-    def attend(self, qkv: Array, cache: Array, start: int) -> Array:
-        count, end, width = len(qkv), start + len(qkv), cache.shape[-1]
-        heads = qkv.reshape(count, -1, 2, width // 2)
-        turning = heads[:, : -self.kv_heads]
-        turned = (
-            (turning * self.cos[start:end] + turning[:, :, ::-1] * self.sin[start:end])
-            .reshape(count, -1, width)
-            .swapaxes(0, 1)
-        )
-        cache[0, :, start:end] = turned[self.heads :]
-        cache[1, :, start:end] = heads[:, -self.kv_heads :].reshape(count, -1, width).swapaxes(0, 1)
-        scores = turned[: self.heads].reshape(self.kv_heads, -1, width) @ cache[0, :, :end].swapaxes(1, 2)
-        scores = scores.reshape(self.heads, count, end)
-        if count > 1:
-            scores += np.triu(np.full((count, end), -np.inf, np.float32), start + 1)
-        weights = qk.binary("sub", scores, scores.max(-1, keepdims=True), post_ops=[("mul", width**-0.5), "exp"])
-        weights /= weights.sum(-1, keepdims=True)
-        mixed: Array = weights.reshape(self.kv_heads, -1, end) @ cache[1, :, :end]
-        return mixed.reshape(self.heads, count, width).swapaxes(0, 1).reshape(count, -1)
-
-    def logits(self, tokens: list[int], start: int = 0, last: int = 1) -> Array:
-        """Feeds tokens from position `start`, and returns the logits after the `last` of them."""
-        x = self.embedding.take(tokens) if isinstance(self.embedding, qk.PackedWeights) else self.embedding.T[tokens]
-        for layer, cache in zip(self.layers, self.cache, strict=True):
-            attended = self.attend(linear(self.normalize(x, layer["input"]), layer["qkv"]), cache, start)
-            x = linear(attended, layer["out"], residual=x)
-            h = self.normalize(x, layer["post_attention"])
-            x = linear(linear(h, layer["gate"], gate=linear(h, layer["up"])), layer["down"], residual=x)
-        return linear(self.normalize(x[-last:], self.final_norm), self.embedding)
-
-
-def generate(model: Model, prompt: list[int], most: int, stop: int) -> tuple[list[int], str]:
-    """The greedy continuation, and a line about memory and speed."""
-    model.logits(prompt)  # warms the caches and the thread pools
-    started = time.perf_counter()
-    tokens = [int(model.logits(prompt).argmax())]
-    prompted = time.perf_counter()
-    while len(tokens) < most and tokens[-1] != stop:
-        tokens.append(int(model.logits(tokens[-1:], len(prompt) + len(tokens) - 1).argmax()))
-    rates = len(prompt) / (prompted - started), (len(tokens) - 1) / (time.perf_counter() - prompted)
-    return (
-        tokens,
-        f"{model.nbytes / 1e6:6.0f} MB of weights, prompt {rates[0]:5.0f} tokens/s, decode {rates[1]:5.1f} tokens/s",
+def read_layer(source: Source, number: int, context: int) -> Layer:
+    at = f"blk.{number}"
+    cache_shape = (source.settings.key_heads, context, source.settings.head_width)
+    return Layer(
+        attention_norm=source.vector(f"{at}.attn_norm.weight"),
+        qkv=Projection(source, f"{at}.attn_q", f"{at}.attn_k", f"{at}.attn_v"),
+        attention_output=Projection(source, f"{at}.attn_output"),
+        mlp_norm=source.vector(f"{at}.ffn_norm.weight"),
+        gate=Projection(source, f"{at}.ffn_gate"),
+        up=Projection(source, f"{at}.ffn_up"),
+        down=Projection(source, f"{at}.ffn_down"),
+        keys=np.zeros(cache_shape, np.float16),
+        values=np.zeros(cache_shape, np.float16),
     )
 
 
-def log_softmax(logits: Array) -> Array:
-    shifted = logits.astype(np.float64) - logits.max(-1, keepdims=True)
-    normalized: Array = shifted - np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return normalized
+class Model:
+    """It remembers the keys and values of up to `context` tokens."""
+
+    def __init__(self, path: str | Path, context: int = 2048, *, shows_progress: bool = False) -> None:
+        source = open_model(Path(path))
+        self.settings = source.settings
+        numbers = tqdm(range(self.settings.layers), "loading", disable=not shows_progress)
+        self.layers = [read_layer(source, number, context) for number in numbers]
+        self.final_norm = source.vector("output_norm.weight")
+        self.head = Projection(source, "output" if source.has("output.weight") else "token_embd")
+        self.embedding = source.matrix("token_embd") if source.has("output.weight") else self.head.parts[0]
+        source.check_all_was_read()
+        angles = np.arange(context)[:, None] * self.settings.frequencies
+        self.cos = np.cos(angles).astype(np.float32)
+        self.sin = np.sin(angles).astype(np.float32)
+
+    def attend(self, layer: Layer, qkv: Array, start: int, wanted: int) -> Array:
+        """Adds the tokens to the layer's cache. Returns what the last `wanted` of them gather from it."""
+        settings = self.settings
+        end = start + len(qkv)
+        heads = qkv.reshape(len(qkv), -1, settings.head_width).swapaxes(0, 1)
+        turning = heads[: -settings.key_heads]
+        qk.rope(turning, self.cos[start:end], self.sin[start:end], interleaved=settings.interleaved, out=turning)
+        qk.reorder(turning[settings.heads :], out=layer.keys[:, start:end])
+        qk.reorder(heads[-settings.key_heads :], out=layer.values[:, start:end])
+        gathered = np.empty((wanted, settings.heads, settings.head_width), np.float32)
+        qk.attention(
+            heads[: settings.heads, -wanted:],
+            layer.keys[:, :end],
+            layer.values[:, :end],
+            causal=True,
+            window=settings.window,
+            compute="int8",
+            out=gathered.swapaxes(0, 1),
+        )
+        return gathered.reshape(wanted, -1)
+
+    def logits(self, tokens: list[int], start: int = 0, last: int = 1) -> Array:
+        """Feeds the tokens from position `start` on. Returns the logits after each of the `last` ones."""
+        if not 0 <= start < start + len(tokens) <= len(self.cos):
+            raise ValueError(f"{len(tokens)} tokens from position {start} do not fit a context of {len(self.cos)}")
+        eps = self.settings.eps
+        x = self.embedding.take(tokens)
+        for layer in self.layers:
+            wanted = last if layer is self.layers[-1] else len(x)  # no later layer needs the others
+            gathered = self.attend(layer, layer.qkv(qk.rms_norm(x, layer.attention_norm, eps=eps)), start, wanted)
+            x = layer.attention_output(gathered, ("add", x[-wanted:]))
+            normed = qk.rms_norm(x, layer.mlp_norm, eps=eps)
+            x = layer.down(layer.gate(normed, "silu", ("mul", layer.up(normed))), ("add", x))
+        return self.head(qk.rms_norm(x, self.final_norm, eps=eps))
+
+
+def generate(model: Model, prompt: list[int], most: int) -> Iterator[int]:
+    """The most likely next token, again and again."""
+    tokens = prompt
+    for end in range(len(prompt), len(prompt) + most):
+        tokens = [int(model.logits(tokens, end - len(tokens)).argmax())]
+        yield tokens[0]
+        if tokens[0] in model.settings.stop_tokens:
+            return
+
+
+def tokenize(tokenizer: Any, text: str, *, is_raw: bool) -> list[int]:
+    if is_raw or not tokenizer.chat_template:
+        return list(tokenizer.encode(text))
+    chat = [{"role": "user", "content": text}]
+    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--bits", type=int, default=8, choices=(4, 8))
-    parser.add_argument("--prompt", default="Explain why the sky is blue, and why sunsets are red.")
+    parser.add_argument("--tokenizer", help="a folder or a name, if the model has none of its own")
+    parser.add_argument("--prompt", default="Why is the sky blue?")
+    parser.add_argument("--raw", action="store_true", help="continue the prompt as it is, without the chat template")
     parser.add_argument("--tokens", type=int, default=128)
-    args = parser.parse_args()
+    options = parser.parse_args()
+    try:
+        path = find_model(options.model)
+        tokenizer = find_tokenizer(options.tokenizer or str(path))
+        prompt = tokenize(tokenizer, options.prompt, is_raw=options.raw)
+        model = Model(path, len(prompt) + options.tokens, shows_progress=True)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
-    files = ["config.json", "tokenizer.json", "model.safetensors"]
-    folder = Path(args.model if Path(args.model).is_dir() else snapshot_download(args.model, allow_patterns=files))
-    config = json.loads((folder / files[0]).read_text())
-    if config["model_type"] != "llama" or not config.get("tie_word_embeddings") or config.get("rope_scaling"):
-        parser.error("the model must be a Llama with tied embeddings and no RoPE scaling")
-    tokenizer, tensors = Tokenizer.from_file(str(folder / files[1])).compile(), load_file(folder / files[2])
-    prompt = [
-        int(token)
-        for token in tokenizer.encode(f"<|im_start|>user\n{args.prompt}<|im_end|>\n<|im_start|>assistant\n").ids
-    ]
-    context, stop = len(prompt) + args.tokens, config["eos_token_id"]
-
-    quantized = Model(config, tensors, lambda w: qk.quantize_weights(w, bits=args.bits), context)
-    answer, report = generate(quantized, prompt, args.tokens, stop)
-    print(f"\n{tokenizer.decode(answer)}\n")
-    exact = Model(config, tensors, lambda w: w.astype(np.float32), context)
-    text, exact_report = generate(exact, prompt, args.tokens, stop)
-    want, got = (log_softmax(model.logits(prompt + text[:-1], last=len(text))) for model in (exact, quantized))
-    print(f"float32 {exact_report}\n{args.bits}-bit   {report}")
-    print(
-        f"KL divergence from float32 on its own {len(text)} tokens: {(np.exp(want) * (want - got)).sum(-1).mean():.4f}"
-    )
+    answer: list[int] = []
+    shown = ""
+    times = [time.perf_counter()]
+    for token in generate(model, prompt, options.tokens):
+        times.append(time.perf_counter())
+        answer.append(token)
+        text = tokenizer.decode(answer, skip_special_tokens=True).rstrip("\ufffd")  # a character may need more tokens
+        print(text[len(shown) :], end="", flush=True)
+        shown = text
+    print(f"\n\nprompt: {len(prompt) / (times[1] - times[0]):.0f} tokens/s")
+    if len(answer) > 1:
+        print(f"answer: {(len(answer) - 1) / (times[-1] - times[1]):.1f} tokens/s")
 
 
 if __name__ == "__main__":

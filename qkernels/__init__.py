@@ -5,11 +5,13 @@ import contextlib as _contextlib
 from qkernels.core._moved import give_public_homes as _give_public_homes
 from qkernels.core._records import CpuInfo, TraceRecord
 from qkernels.core._runtime import backends, cpuinfo, get_backend, get_num_threads, set_backend, set_num_threads, trace
+from qkernels.formats._checkpoint import load_checkpoint
 from qkernels.formats._files import load, save
 from qkernels.formats._gguf import from_gguf
 from qkernels.formats._linear import from_awq, from_gptq, from_matmul_nbits
 from qkernels.formats._torch import from_torch
 from qkernels.fusion._fuse import fuse
+from qkernels.ops._attention import attention
 from qkernels.ops._convert import dequantize, quantize, quantize_multiplier, reorder, requantize
 from qkernels.ops._elementwise import binary, select, unary
 from qkernels.ops._matmul import matmul
@@ -26,11 +28,12 @@ with _contextlib.suppress(ImportError):
 
 __version__ = "0.1.0"
 __all__ = [
-    "CpuInfo", "PackedWeights", "TraceRecord", "backends", "binary", "choose_qparams", "concatenate", "cpuinfo",
-    "dequantize", "ele_qadd", "ele_qmul", "ele_qsub", "from_awq", "from_gguf", "from_gptq", "from_matmul_nbits",
-    "from_torch", "fuse", "get_backend", "get_num_threads", "layer_norm", "load", "matmul", "pack_weights", "quantize",
-    "quantize_multiplier", "quantize_weights", "reduce", "reorder", "requantize", "rms_norm", "rope", "save", "select",
-    "set_backend", "set_num_threads", "softmax", "trace", "unary",
+    "CpuInfo", "PackedWeights", "TraceRecord", "attention", "backends", "binary", "choose_qparams", "concatenate",
+    "cpuinfo", "dequantize", "ele_qadd", "ele_qmul", "ele_qsub", "from_awq", "from_gguf", "from_gptq",
+    "from_matmul_nbits", "from_torch", "fuse", "get_backend", "get_num_threads", "layer_norm", "load",
+    "load_checkpoint", "matmul", "pack_weights", "quantize", "quantize_multiplier", "quantize_weights", "reduce",
+    "reorder", "requantize", "rms_norm", "rope", "save", "select", "set_backend", "set_num_threads", "softmax", "trace",
+    "unary",
 ]  # fmt: skip
 
 _give_public_homes({name: globals()[name] for name in __all__})

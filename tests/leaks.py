@@ -57,6 +57,7 @@ CALLS = {
     "reduce": lambda n: qk.reduce("sum", q, 0, x_scale=scale[None], post_ops=[("add", n)]),
     "softmax": lambda n: qk.softmax(a, post_ops=["abs"] * 30 + [("add", a)]),
     "rms_norm layer_norm": lambda n: (qk.rms_norm(q, scale, eps=n), qk.layer_norm(a, None, scale, out=out)),
+    "attention": lambda n: qk.attention(a[None], q[None], a[None], k_scale=0.5, window=n + 1, out_dtype=np.float16),
     "rope": lambda n: qk.rope(a, scale[:2], q[0, :2]),
     "fuse": lambda n: (one_pass(a, n / 2), two_passes(a, w)),
     "pack_weights": lambda n: qk.pack_weights(q, scale, bits=4),
@@ -86,6 +87,7 @@ REFUSALS = {
     "pack_weights": lambda n: qk.pack_weights(q, scale, 200),
     "layer_norm": lambda n: qk.layer_norm(a, scale, scale[:3]),
     "fuse": lambda n: one_pass(a, 0.5, out=(out, out)),
+    "load_checkpoint": lambda n: qk.load_checkpoint(__file__),
     "from_torch": lambda n: qk.from_torch(a),
 }
 

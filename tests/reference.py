@@ -242,3 +242,10 @@ def slack(x, compute="f32", x_group_size=32):
         "int8": lambda: ungroup(np.maximum.reduceat(x, np.arange(0, k, x_group_size), -1), k, -1, x_group_size) / 250,
     }
     return (k + 8) * 2.0**-24 * x + lowering[compute]()
+
+
+def kl_divergence(true_logits, logits):
+    """The mean over the rows."""
+    p, q = (np.asarray(x, np.float64) for x in (true_logits, logits))
+    p, q = (x - np.logaddexp.reduce(x, -1, keepdims=True) for x in (p, q))
+    return (np.exp(p) * (p - q)).sum(-1).mean()

@@ -159,3 +159,9 @@ def assert_runs(*arguments, **keywords):
     done = run_python(*arguments, **keywords)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def output_of(*arguments):
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

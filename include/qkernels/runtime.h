@@ -35,6 +35,7 @@ typedef struct {
   const struct qk_lookup_kernels *lookup;
   const struct qk_codec_kernels *codec;
   const struct qk_row_kernels *rows;
+  const struct qk_attention_kernels *attention;
   // Matmul engines. `bytes` and `bf16` are NULL where the CPU has no such product.
   const struct qk_engine *floats, *words, *bytes, *bf16;
   // The first of these that has a loop for a program counts. Either may be NULL.

@@ -230,6 +230,16 @@ cdef extern from "qkernels/matmul.h" nogil:
         const char *reason
     bint qk_wants_column_sums(const qk_backend *, const qk_format *, qk_type x, bint has_zero_point)
 
+cdef extern from "qkernels/attention.h" nogil:
+    ctypedef struct qk_attention:
+        qk_array q, k, v, mask, k_scale, v_scale, out
+        ptrdiff_t heads, key_heads, queries, keys, width, value_width, window
+        bint is_causal, may_lower
+        float scale
+    ctypedef struct qk_attention_report:
+        int threads
+        const char *kernel
+
 cdef extern from "qkernels/core.h" nogil:
     ctypedef struct qk_core:
         int (*run)(const qk_runtime *, const qk_job *) noexcept nogil
@@ -257,6 +267,7 @@ cdef extern from "qkernels/core.h" nogil:
         void (*graph_only_converts)(qk_graph *, const qk_backend *, qk_value scale, qk_value zero_point) noexcept nogil
         bint (*graph_only_copies)(const qk_graph *, qk_value) noexcept nogil
         int (*run_rows)(const qk_runtime *, const qk_rows_job *) noexcept nogil
+        qk_attention_report (*run_attention)(const qk_runtime *, const qk_attention *) noexcept nogil
         void (*lay_out)(qk_format *) noexcept nogil
         void (*move_field)(const qk_format *, char *matrix, qk_field_name, ptrdiff_t first_column, qk_plain,
                            bint inward) noexcept nogil

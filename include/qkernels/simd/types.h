@@ -55,3 +55,13 @@ QK_INLINE vi32 v_splat(const void *from, int size) {
 // Adding this to a float below 2^22 rounds it to an integer, which then sits in the low bits.
 #define ROUNDER 0x1.8p23f
 enum { ROUNDER_BITS = 0x4b400000 };
+
+// Keeps a sum in a register, and its updates in order. Left to itself, the compiler regroups the unrolled products,
+// or holds a sum in two types at once, and then spills.
+#if defined(__x86_64__)
+#define PIN(sum) __asm__ volatile("" : "+v"(sum))
+#elif defined(__aarch64__)
+#define PIN(sum) __asm__ volatile("" : "+w"(sum))
+#else
+#define PIN(sum)
+#endif

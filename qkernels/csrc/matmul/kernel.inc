@@ -11,6 +11,7 @@
 // It ends with ENGINE(symbol, kind) for each engine that it exports.
 #include "qkernels/engine.h"
 #include "qkernels/program.h"
+#include "qkernels/simd/across.h"
 #include "qkernels/simd/elements.h"
 #include "../weights/quads.inc"
 
@@ -37,16 +38,6 @@ enum { MOST_VECTORS = 8 };
 
 // Hides a pointer's value, so that the compiler steps it instead of keeping every address that it will have.
 #define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
-
-// Keeps a sum in a register, and its updates in order. Left to itself, the compiler regroups the unrolled products,
-// or holds a sum in two types at once, and then spills.
-#if defined(__x86_64__)
-#define PIN(sum) __asm__ volatile("" : "+v"(sum))
-#elif defined(__aarch64__)
-#define PIN(sum) __asm__ volatile("" : "+w"(sum))
-#else
-#define PIN(sum)
-#endif
 
 #include "lower.inc"
 #include "unpack.inc"

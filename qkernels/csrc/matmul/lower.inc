@@ -63,31 +63,6 @@ QK_INLINE vi32 segment_lanes(const int32_t *from, int left) {
   return (int)LANES > QK_OCTET && left < LANES ? v_load_short(from, QK_OCTET * sizeof *from) : v_load(from);
 }
 
-typedef enum { LARGEST, INTEGER_SUM, FLOAT_SUM } reduction;
-
-QK_INLINE vi32 combine(reduction how, vi32 a, vi32 b) {
-  return how == LARGEST ? v_max(a, b) : how == INTEGER_SUM ? a + b : (vi32)((vf32)a + (vf32)b);
-}
-
-QK_INLINE vi32 combine_zipped(reduction how, vi32 a, vi32 b, int size) {
-  return combine(how, v_zip_low(a, b, size), v_zip_high(a, b, size));
-}
-
-// Reduces each of LANES vectors to a lane of one. Together, that takes a tenth of the time that one by one would.
-QK_INLINE vi32 reduce_across(reduction how, const vi32 *vectors, int count) {
-  vi32 fours[LANES / 4] = {0};  // lane i of each 16 bytes has a part of vector i
-  for (int i = 0; i < count; i += 4) {
-    const vi32 first_two = combine_zipped(how, vectors[i], vectors[i + 1], 4);
-    const vi32 last_two = combine_zipped(how, vectors[i + 2], vectors[i + 3], 4);
-    fours[i / 4] = combine_zipped(how, first_two, last_two, 8);
-  }
-  vi32 result = v_load_apart((const char *)fours, VBYTES);
-  QK_UNROLL for (int part = 16; part < VBYTES; part += 16) {
-    result = combine(how, result, v_load_apart((const char *)fours + part, VBYTES));
-  }
-  return result;
-}
-
 // A vector for each segment or run, and zeros up to a multiple of four.
 typedef struct {
   vi32 vectors[QK_CHUNK_SEGMENTS + 3];

@@ -1,4 +1,5 @@
 // The table of back ends. The build defines QK_BUILT_<name> for each that the compiler could make.
+#include "qkernels/attention.h"
 #include "qkernels/binary.h"
 #include "qkernels/engine.h"
 #include "qkernels/layout.h"
@@ -7,6 +8,7 @@
 #include "qkernels/rows.h"
 
 #define DECLARE(isa) \
+  extern const qk_attention_kernels qk_##isa##_attention; \
   extern const qk_binary_kernels qk_##isa##_binary; \
   extern const qk_codec_kernels qk_##isa##_codec; \
   extern const qk_fused_loops qk_##isa##_loops; \
@@ -32,7 +34,8 @@ DECLARE(neon_i8mm)
   .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .reduce = &qk_##isa##_reduce, \
   .codec = &qk_##isa##_codec, .rows = &qk_##isa##_rows, .floats = &qk_##isa##_floats
 #define ALL_FROM(isa) FROM_VOCABULARY(isa), .lookup = &qk_##isa##_lookup, .qmul = &qk_##isa##_qmul
-#define INTEGER_ENGINES(isa) .words = &qk_##isa##_words, .bytes = &qk_##isa##_bytes
+#define INTEGER_ENGINES(isa) .words = &qk_##isa##_words, .bytes = &qk_##isa##_bytes, .attention = &qk_##isa##_attention
+#define WORDS_FROM(isa) .words = &qk_##isa##_words, .attention = &qk_##isa##_attention
 
 enum {
   AVX2 = QK_HAS(avx2) | QK_HAS(fma) | QK_HAS(f16c),
@@ -76,7 +79,7 @@ const qk_backend qk_backends[] = {
     {.name = "neon_i8mm",
      .features = DOTPROD | QK_HAS(i8mm),
      ALL_FROM(neon),
-     .words = &qk_neon_words,
+     WORDS_FROM(neon),
      .bytes = &qk_neon_i8mm_bytes,
      .loops = {&qk_neon_loops}},
 #endif
@@ -84,13 +87,13 @@ const qk_backend qk_backends[] = {
     {.name = "neon_dotprod",
      .features = DOTPROD,
      ALL_FROM(neon),
-     .words = &qk_neon_words,
+     WORDS_FROM(neon),
      .bytes = &qk_neon_dotprod_bytes,
      .loops = {&qk_neon_loops}},
 #endif
 #ifdef QK_BUILT_neon
-    {.name = "neon", .features = QK_HAS(neon), ALL_FROM(neon), .words = &qk_neon_words, .loops = {&qk_neon_loops}},
+    {.name = "neon", .features = QK_HAS(neon), ALL_FROM(neon), WORDS_FROM(neon), .loops = {&qk_neon_loops}},
 #endif
-    {.name = "scalar", .features = 0, ALL_FROM(scalar), .words = &qk_scalar_words},
+    {.name = "scalar", .features = 0, ALL_FROM(scalar), WORDS_FROM(scalar)},
     {0},
 };

@@ -1,0 +1,30 @@
+"""Each example runs from the command line, with its defaults."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from support import output_of
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def test_the_cluster():
+    pytest.importorskip("distributed")
+    assert "equal to one call: True" in output_of(EXAMPLES / "cluster.py")
+
+
+@pytest.mark.models
+def test_the_language_model():
+    pytest.importorskip("transformers")
+    shown = output_of(EXAMPLES / "language_model.py", "--prompt", "What is the capital of France?", "--tokens", 12)
+    assert "Paris" in shown
+    assert "tokens/s" in shown
+
+
+@pytest.mark.models
+def test_the_sentence_encoder(tmp_path):
+    pytest.importorskip("transformers")
+    output_of(EXAMPLES / "sentence_encoder.py", "--save", tmp_path / "vectors.npy")
+    dog, puppy, prices = np.load(tmp_path / "vectors.npy")
+    assert dog @ puppy > 0.5 > dog @ prices
