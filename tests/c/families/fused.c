@@ -34,7 +34,7 @@ typedef struct {
 
 static loop_step decode_opcode(int opcode) {
   if (opcode < QK_OP_FLOAT) return (loop_step){.kind = ON_INTEGERS, .step = opcode - QK_OP_INTEGER};
-  if (opcode < QK_OP_LOAD) return (loop_step){.kind = ON_FLOATS, .step = opcode - QK_OP_FLOAT};
+  if (opcode < QK_OP_QUANTIZE) return (loop_step){.kind = ON_FLOATS, .step = opcode - QK_OP_FLOAT};
 #define X(name, type) \
   if (opcode == QK_OP_##name##_##type) \
     return (loop_step){.kind = IN_NARROW_LANES, .step = QK_STEP_##name, .lane_type = QK_##type};
