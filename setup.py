@@ -78,6 +78,7 @@ GCC_TUNING = {
     "reduce": ["-O2"],  # its loops are unrolled by hand, and -O3 only makes copies of them
     "codec": ["-O2"],  # likewise
     "attention": ["-O2"],
+    "conv": ["-O2", "-fno-schedule-insns"],
     "fused": ["-fno-unswitch-loops"],  # which would copy each loop for every mix of constant operands
 }
 

@@ -20,6 +20,7 @@ out = np.empty((4, 6), np.float32)
 words = np.ones((1, 8), np.int32)
 steps = [("add", a[::-1]), "relu"]
 w = qk.pack_weights(np.ones((6, 6), np.int8), scale)
+filters = qk.pack_filters(q[None])
 block = SimpleNamespace(tensor_type="Q8_0", shape=[32, 1], data=np.zeros(34, np.uint8))
 WATCHED = [a, q, scale, out, words, steps, w, a.dtype, q.dtype]
 
@@ -58,6 +59,9 @@ CALLS = {
     "softmax": lambda n: qk.softmax(a, post_ops=["abs"] * 30 + [("add", a)]),
     "rms_norm layer_norm": lambda n: (qk.rms_norm(q, scale, eps=n), qk.layer_norm(a, None, scale, out=out)),
     "attention": lambda n: qk.attention(a[None], q[None], a[None], k_scale=0.5, window=n + 1, out_dtype=np.float16),
+    "conv": lambda n: qk.conv(q[None], filters, padding=n % 3, bias=[n], x_scale=None, x_zero_point=q[:1, :1, None]),
+    "pool": lambda n: qk.pool("mean", q[None], 4, x_zero_point=1, post_ops=[("add", n)]),
+    "pack_filters quantize_filters PackedFilters": lambda n: qk.pack_filters(**qk.quantize_filters(a[None]).unpack()),
     "rope": lambda n: qk.rope(a, scale[:2], q[0, :2]),
     "fuse": lambda n: (one_pass(a, n / 2), two_passes(a, w)),
     "pack_weights": lambda n: qk.pack_weights(q, scale, bits=4),

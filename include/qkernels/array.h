@@ -73,6 +73,12 @@ QK_INLINE ptrdiff_t qk_stride(const qk_array *array, int back) {
 QK_INLINE ptrdiff_t qk_ceil_div(ptrdiff_t a, ptrdiff_t b) { return (a + b - 1) / b; }
 QK_INLINE ptrdiff_t qk_round_up(ptrdiff_t a, ptrdiff_t b) { return qk_ceil_div(a, b) * b; }
 QK_INLINE ptrdiff_t qk_abs(ptrdiff_t a) { return a < 0 ? -a : a; }
+QK_INLINE int32_t qk_saturate(int64_t value) { return (int32_t)QK_MAX(INT32_MIN, QK_MIN(value, INT32_MAX)); }
+QK_INLINE int32_t qk_int32_at(const char *address) {
+  int32_t value;
+  __builtin_memcpy(&value, address, sizeof value);
+  return value;
+}
 QK_INLINE void qk_prefetch_all(const char *start, ptrdiff_t bytes) {
   for (ptrdiff_t line = 0; line < bytes; line += QK_LINE) __builtin_prefetch(start + line);
 }

@@ -3,8 +3,8 @@
 #pragma once
 #include "qkernels/attention.h"
 #include "qkernels/binary.h"
+#include "qkernels/conv.h"
 #include "qkernels/graph.h"
-#include "qkernels/matmul.h"
 #include "qkernels/rows.h"
 
 #define QK_CORE_FUNCTIONS(X) \
@@ -12,7 +12,8 @@
   X(graph_init) X(graph_release) X(graph_slot) X(graph_node) X(graph_array) X(graph_integer) X(graph_real) \
   X(graph_apply) X(graph_select) X(graph_rescale) X(graph_dequantize) X(graph_prepare_cast) X(graph_convert) \
   X(graph_narrow) X(graph_store) X(graph_compile) X(graph_only_converts) X(graph_only_copies) \
-  X(lay_out) X(move_field) X(run_matmul) X(run_rows) X(run_attention)
+  X(lay_out) X(move_field) X(run_matmul) X(run_rows) X(run_attention) \
+  X(lay_out_filters) X(write_lines) X(run_conv)
 
 typedef struct {
 #define X(name) __typeof__(qk_##name) *name;

@@ -93,3 +93,15 @@ const char *qk_graph_compile(qk_graph *graph, const qk_backend *backend);
 void qk_graph_only_converts(qk_graph *graph, const qk_backend *backend, qk_value scale, qk_value zero_point);
 // Whether the graph only stores this value to slot 0, which has the same type.
 bool qk_graph_only_copies(const qk_graph *graph, qk_value value);
+
+// Quantizing a float to a byte. The codes are unsigned here; those of int8 are 128 higher, and get their top bit
+// flipped.
+typedef struct {
+  float scale;
+  int32_t zero_point;
+  uint8_t lowest, highest, flipped_bits;
+} qk_byte_store;
+
+// Whether the graph only clamps the float in this slot, and quantizes it to a byte with a positive scale, all by
+// constants.
+bool qk_graph_only_quantizes(const qk_graph *graph, int slot, qk_byte_store *store);

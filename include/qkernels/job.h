@@ -118,6 +118,16 @@ QK_INLINE ptrdiff_t qk_job_size(const qk_job *job) {
   return size;
 }
 
+QK_INLINE bool qk_is_c_contiguous(const qk_job *job, const qk_array *operand) {
+  ptrdiff_t dense_stride = qk_size(operand->type);
+  for (int back = 0; back < job->ndim; back++) {
+    const ptrdiff_t extent = job->shape[job->ndim - 1 - back];
+    if (extent != 1 && qk_stride(operand, back) != dense_stride) return false;
+    dense_stride *= extent;
+  }
+  return true;
+}
+
 // The elements of the last group, if that is short; else 0.
 QK_INLINE ptrdiff_t qk_ragged_group(const qk_job *job) {
   return job->group_size ? job->shape[job->ndim - 1 - job->group_back] % job->group_size : 0;

@@ -38,6 +38,7 @@ typedef struct {
   const struct qk_attention_kernels *attention;
   // Matmul engines. `bytes` and `bf16` are NULL where the CPU has no such product.
   const struct qk_engine *floats, *words, *bytes, *bf16;
+  const struct qk_conv_engine *conv_floats, *conv_words, *conv_bytes;  // likewise
   // The first of these that has a loop for a program counts. Either may be NULL.
   const struct qk_fused_loops *loops[2];
 } qk_backend;

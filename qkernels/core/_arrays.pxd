@@ -23,6 +23,7 @@ cdef qk_range integer_range(const qk_runtime *runtime, cnp.ndarray array, const 
 
 cdef cnp.ndarray wrap(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, const ptrdiff_t *strides, char *data)
 cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, const qk_array *like)
+cdef cnp.ndarray aligned_zeros(Py_ssize_t rows, Py_ssize_t row_bytes)
 cdef object wrong_shape(out, tuple wanted)
 cdef int check_writable(cnp.ndarray out) except -1
 cdef (char *, char *) bounds(const qk_array *array) noexcept

@@ -2,8 +2,9 @@
 
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
-from qkernels.core._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_MAX_RANK, QK_S16, QK_S32, QK_S4, QK_S64,
-                               QK_S8, QK_U16, QK_U4, QK_U8, qk_job_init, qk_job_size, qk_scan, qk_size, qk_stride)
+from qkernels.core._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_LINE, QK_MAX_RANK, QK_S16, QK_S32, QK_S4,
+                               QK_S64, QK_S8, QK_U16, QK_U4, QK_U8, qk_align, qk_job_init, qk_job_size, qk_scan,
+                               qk_size, qk_stride)
 from qkernels.core._runtime cimport core
 
 import operator
@@ -174,6 +175,11 @@ cdef cnp.ndarray new_array(cnp.dtype dtype, int ndim, const ptrdiff_t *shape, co
         strides[ndim - 1 - order[i]] = step
         step *= max(shape[ndim - 1 - order[i]], 1)
     return wrap(dtype, ndim, shape, strides if moved else NULL, NULL)
+
+
+cdef cnp.ndarray aligned_zeros(Py_ssize_t rows, Py_ssize_t row_bytes):
+    cdef cnp.ndarray memory = np.zeros(<object>rows * row_bytes + QK_LINE, np.uint8)
+    return np.ndarray((rows, row_bytes), np.uint8, memory, qk_align(memory.data) - memory.data)
 
 
 cdef object wrong_shape(out, tuple wanted):

@@ -70,7 +70,7 @@ cdef extern from "qkernels/graph.h" nogil:
         QK_NO_VALUE, QK_MOST_INPUTS, QK_STEP_COUNT, QK_PUBLIC_STEP_COUNT, QK_OP_FLOAT, QK_OP_LOAD_TO_ODD
         QK_OP_COMPARE_F64, QK_NODE_OPERAND, QK_NODE_CONSTANT
     ctypedef enum qk_step:
-        QK_STEP_add, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_neg, QK_STEP_round
+        QK_STEP_add, QK_STEP_sub, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_neg, QK_STEP_round
         QK_STEP_and, QK_STEP_or, QK_STEP_xor, QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float, QK_STEP_flip
     ctypedef struct qk_step_info:
         const char *name
@@ -208,6 +208,8 @@ cdef extern from "qkernels/runtime.h" nogil:
 cdef extern from "qkernels/matmul.h" nogil:
     enum:
         QK_PRODUCT_SLOT, QK_SUMMABLE_K, QK_COLUMN_SUMS
+    ctypedef enum qk_compute:
+        QK_COMPUTE_F32, QK_COMPUTE_INT8
     ptrdiff_t qk_short_k(qk_type x)
     ctypedef struct qk_weights:
         const qk_format *format
@@ -219,7 +221,8 @@ cdef extern from "qkernels/matmul.h" nogil:
         qk_weights weights
         qk_array x, x_zero_point, x_scales, long_bias
         bint has_columns, exact, only_copies
-        int compute, ndim
+        qk_compute compute
+        int ndim
         ptrdiff_t x_group_size, x_scale_stride, long_bias_stride
         ptrdiff_t shape[QK_MAX_RANK]
         const qk_job *chain
@@ -229,6 +232,37 @@ cdef extern from "qkernels/matmul.h" nogil:
         const char *source
         const char *reason
     bint qk_wants_column_sums(const qk_backend *, const qk_format *, qk_type x, bint has_zero_point)
+
+cdef extern from "qkernels/conv.h" nogil:
+    enum:
+        QK_PIXEL_AXES
+    ctypedef struct qk_window_axis:
+        ptrdiff_t length, results, taps, stride, dilation, before
+    ctypedef struct qk_filters:
+        ptrdiff_t count, groups, channels
+        const char *codes
+        const int32_t *zero_points
+        const float *scales
+        const int64_t *sums
+        int64_t largest_norm
+        float largest_scale
+        bint is_signed, fit_int8
+    ctypedef struct qk_conv:
+        qk_window_axis axes[QK_PIXEL_AXES]
+        int image_axis
+        qk_filters filters
+        qk_array x, bias
+        const int32_t *x_zero_points
+        const float *x_scales
+        bint varies_by_image, lowers
+        int64_t largest_bias
+        const qk_graph *graph
+    ctypedef struct qk_conv_engine:
+        const char *name
+    ctypedef struct qk_filter_layout:
+        const qk_conv_engine *engine
+        int method
+        ptrdiff_t fold, taps_per_run, bytes
 
 cdef extern from "qkernels/attention.h" nogil:
     ctypedef struct qk_attention:
@@ -272,5 +306,8 @@ cdef extern from "qkernels/core.h" nogil:
         void (*move_field)(const qk_format *, char *matrix, qk_field_name, ptrdiff_t first_column, qk_plain,
                            bint inward) noexcept nogil
         qk_matmul_report (*run_matmul)(const qk_runtime *, const qk_matmul *) noexcept nogil
+        qk_filter_layout (*lay_out_filters)(const qk_runtime *, const qk_conv *) noexcept nogil
+        void (*write_lines)(const qk_filters *, const qk_filter_layout *, char *lines) noexcept nogil
+        int (*run_conv)(const qk_runtime *, const qk_conv *, const qk_filter_layout *, const char *lines) noexcept nogil
         const qk_step_info *steps
     const qk_core qk_the_core

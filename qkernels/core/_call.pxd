@@ -114,6 +114,14 @@ cdef inline bint is_single(cnp.ndarray array) noexcept:
     return True
 
 
+cdef inline bint has_main_shape(Call call) noexcept:
+    cdef int axis
+    for axis in range(call.main_ndim):
+        if call.job.shape[axis] != call.frame.main_shape[axis]:
+            return False
+    return call.job.ndim == call.main_ndim
+
+
 cdef inline bint is_float(Call call, qk_value value) noexcept:
     return call.graph.nodes[value].is_float
 

@@ -9,3 +9,5 @@ type Step = str | tuple[Any, ...] | list[Any]
 type Steps = Sequence[Step] | None
 type Rounding = Literal["single", "double", "double_up"]
 type Compute = Literal["f32", "int16", "bf16", "int8"]
+type PerAxis = int | Sequence[int]
+type Padding = Literal["same", "valid"] | int | Sequence[int | Sequence[int]]

@@ -13,17 +13,18 @@ from qkernels.formats._container import Entry, read_entries, write_entries
 from qkernels.formats._record import from_entry, to_entry
 from qkernels.formats._replace import regular_file_status, replacing
 from qkernels.formats._safetensors import type_code
+from qkernels.weights._filters import PackedFilters
 from qkernels.weights._weights import PackedWeights
 
-type Saved = PackedWeights | Array
+type Saved = PackedWeights | PackedFilters | Array
 
 _ARRAY_HEADER = {"type": "array"}
 
 
 def _entry_of(name: Any, value: Any) -> Entry[Source]:
-    if not isinstance(name, str) or not isinstance(value, PackedWeights | np.ndarray):
+    if not isinstance(name, str) or not isinstance(value, PackedWeights | PackedFilters | np.ndarray):
         raise TypeError(f"weights has {name!r}: {type(value).__name__}; it must map strings to PackedWeights or arrays")
-    if isinstance(value, PackedWeights):
+    if not isinstance(value, np.ndarray):
         return to_entry(value)
     try:
         type_code(value.dtype)

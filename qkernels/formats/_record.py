@@ -1,4 +1,4 @@
-"""The header and arrays with which PackedWeights are saved and pickled. docs/formats.md specifies them.
+"""The header and arrays with which packed weights and filters are saved and pickled. docs/formats.md specifies them.
 
 Pickles name `from_record` in this module, so it must stay here.
 """
@@ -21,8 +21,11 @@ from qkernels.weights._bit_streams import pack_bits, unpack_bits
 from qkernels.weights._code_types import CODE_TYPES, CodeType
 from qkernels.weights._contents import Contents, column_blocks
 from qkernels.weights._fields import Factored, FactorKind
+from qkernels.weights._filters import PackedFilters, pack_filters
 from qkernels.weights._pack_weights import MOST_AXES, check_group_size
 from qkernels.weights._weights import PackedWeights
+
+type Packed = PackedWeights | PackedFilters
 
 _FACTOR_KINDS: tuple[FactorKind, ...] = get_args(FactorKind.__value__)
 _FACTOR_ARRAYS = {f"{name}_{kind}": (name, kind) for name in ("scale", "offset") for kind in _FACTOR_KINDS}
@@ -67,7 +70,7 @@ def _real_arrays(contents: Contents, name: str) -> dict[str, Source]:
     return arrays
 
 
-def to_entry(w: PackedWeights) -> Entry[Source]:
+def _weights_entry(w: PackedWeights) -> Entry[Source]:
     """Nothing is unpacked until the entry's arrays are asked for their blocks."""
     contents = w._contents
     codes = Produced(np.dtype(np.uint8), _codes_shape(w.shape, w.bits), partial(_code_blocks, contents))
@@ -88,6 +91,19 @@ def to_entry(w: PackedWeights) -> Entry[Source]:
     return Entry({"shape": list(w.shape), "type": contents.code_type.name, "group_size": w.group_size}, arrays)
 
 
+def to_entry(w: Packed) -> Entry[Source]:
+    if isinstance(w, PackedWeights):
+        return _weights_entry(w)
+    parts = w.unpack()
+    header = {"type": "filters", "groups": parts.pop("groups")}
+    return Entry(header, {name: Stored.of(array) for name, array in parts.items() if array is not None})
+
+
+def _describes_filters(entry: Entry[Stored]) -> bool:
+    has_arrays = set(entry.arrays) - {"scale"} == {"codes", "zero_point"}
+    return set(entry.header) == {"type", "groups"} and entry.header["type"] == "filters" and has_arrays
+
+
 def _describes_weights(version: int, entry: Entry[Stored]) -> bool:
     header = entry.header
     if set(header) != {"shape", "type", "group_size"}:
@@ -106,9 +122,7 @@ def _read_parameters(entry: Entry[Stored]) -> dict[str, Any]:
     return parameters
 
 
-def from_entry(version: int, entry: Entry[Stored]) -> PackedWeights:
-    if not _describes_weights(version, entry):
-        raise ValueError(f"the header {entry.header!r:.200} with {list(entry.arrays)} does not describe packed weights")
+def _read_weights(entry: Entry[Stored]) -> PackedWeights:
     shape = tuple(entry.header["shape"])
     code_type = CODE_TYPES[entry.header["type"]]
     codes = entry.arrays["codes"]
@@ -116,24 +130,37 @@ def from_entry(version: int, entry: Entry[Stored]) -> PackedWeights:
     if codes.dtype != np.uint8 or codes.shape != wanted:
         raise ValueError(f"codes has shape {codes.shape} and dtype {codes.dtype}; it must be {wanted} and uint8")
     read_codes = partial(_read_codes, codes, shape[-2], code_type)
+    group_size = check_group_size(entry.header["group_size"])
+    return assemble_weights(
+        shape, read_codes, code_type=code_type.name, group_size=group_size, **_read_parameters(entry)
+    )
+
+
+def from_entry(version: int, entry: Entry[Stored]) -> Packed:
     try:
-        group_size = check_group_size(entry.header["group_size"])
-        return assemble_weights(
-            shape, read_codes, code_type=code_type.name, group_size=group_size, **_read_parameters(entry)
-        )
+        if _describes_weights(version, entry):
+            return _read_weights(entry)
+        if _describes_filters(entry):
+            return pack_filters(entry.arrays["codes"].whole(), **_read_parameters(entry), groups=entry.header["groups"])
     except (TypeError, OverflowError) as error:
         raise ValueError(str(error)) from None
+    raise ValueError(f"the header {entry.header!r:.200} with {list(entry.arrays)} does not describe packed weights")
 
 
 @composite
-def from_record(version: Any, header: Any, arrays: Any) -> PackedWeights:
+def from_record(version: Any, header: Any, arrays: Any) -> Packed:
     return from_entry(version, from_pickled(version, header, arrays))
 
 
 @composite
-def to_record(w: PackedWeights) -> tuple[int, dict[str, Any], dict[str, Array]]:
+def to_record(w: Packed) -> tuple[int, dict[str, Any], dict[str, Array]]:
     """The arguments that a pickle gives to `from_record`."""
     return to_pickled(to_entry(w))
 
 
-copyreg.pickle(PackedWeights, lambda w: (from_record, to_record(w)))
+def _reduce(w: Packed) -> tuple[Any, ...]:
+    return from_record, to_record(w)
+
+
+copyreg.pickle(PackedWeights, _reduce)
+copyreg.pickle(PackedFilters, _reduce)

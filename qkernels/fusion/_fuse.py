@@ -19,6 +19,7 @@ from qkernels.fusion._schedule import schedule
 from qkernels.fusion._steps import Step, leaves, with_leaves
 from qkernels.fusion._traced import TracedWeights
 from qkernels.fusion._windows import Buffer, Shape, dense_strides
+from qkernels.weights._filters import PackedFilters
 from qkernels.weights._weights import PackedWeights
 
 MOST_INPUTS = 64
@@ -46,7 +47,7 @@ def _mark_inputs(value: Any) -> Any:
         return value if math.isinf(value) else _Input(value, float(value))  # an infinite bound is no bound at all
     if isinstance(value, np.integer) and not np.can_cast(value.dtype, np.int32):
         return int(value)
-    if isinstance(value, np.generic | PackedWeights):
+    if isinstance(value, np.generic | PackedWeights | PackedFilters):
         return _Input(value, value)
     if is_array_like(value):
         return _Input(value, value if type(value) is np.ndarray else to_array(value, "an argument"))

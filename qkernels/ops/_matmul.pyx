@@ -7,12 +7,11 @@ from libc.string cimport memset
 
 from qkernels.core cimport _parameters as parameters
 from qkernels.core._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
-from qkernels.core._c cimport (QK_F32, QK_NO_TYPE, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8, QK_SCALE,
+from qkernels.core._c cimport (QK_F32, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8, QK_SCALE,
                                QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul, QK_SUMMABLE_K, QK_U4, QK_U8, qk_array,
                                qk_format, qk_graph, qk_is_constant, qk_is_float, qk_job, qk_job_size, qk_matmul,
-                               qk_matmul_report, qk_short_k, qk_size, qk_type, qk_value, qk_wants_column_sums,
-                               qk_weights)
-from qkernels.core._call cimport Call, Frame, begin, is_float, is_single, range_of
+                               qk_matmul_report, qk_short_k, qk_size, qk_wants_column_sums, qk_weights)
+from qkernels.core._call cimport Frame, begin, has_main_shape, is_float, is_single, range_of
 from qkernels.core._chain cimport add_post_ops
 from qkernels.core._result cimport FLOAT_TYPES, store
 from qkernels.core._runtime cimport core
@@ -227,26 +226,31 @@ cdef object set_x_scales(Call call, qk_matmul *m, x_scale, cnp.ndarray x, Sheets
 
 # The chain
 
-cdef qk_value add_bias(Call call, qk_matmul *m, bias, bint has_scales, bint has_long_sums) except -1:
-    cdef qk_job *job = call.job
-    shape = as_tuple(job.shape, job.ndim)
+cdef qk_value checked_bias(Call call, bias, bint is_exact, bint has_scales) except -1:
+    """Integers are in the units of the sum, and floats are real. Returns QK_NO_VALUE for Python's zeros."""
     cdef qk_value value = call.operand(bias, "bias")
-    if as_tuple(job.shape, job.ndim) != shape:
+    if not has_main_shape(call):
+        shape = as_tuple(call.frame.main_shape, call.main_ndim)
         raise ValueError(f"bias has shape {np.shape(bias)}; it must broadcast to the product's, {shape}")
     if is_float(call, value):
         return value
-    if is_python_integers(bias):
+    if not cnp.PyArray_Check(bias) and is_python_integers(bias):
         if not np.any(bias):
             return QK_NO_VALUE
-        if m.exact and has_scales:
+        if is_exact and has_scales:
             raise TypeError("bias holds Python integers, which with scales could mean two things; pass floats for real "
                             "values, or np.int32 for the units of the sum")
-    if not m.exact:
+    if not is_exact:
         raise TypeError("bias holds integers, which are in the units of an exact sum, but with a float x, grouped "
                         "scales, an offset or weights that are not integers there is none; pass floats")
-    if not has_long_sums:
+    return value
+
+
+cdef qk_value add_bias(Call call, qk_matmul *m, bias, bint has_scales, bint has_long_sums) except -1:
+    cdef qk_value value = checked_bias(call, bias, m.exact, has_scales)
+    if not value or is_float(call, value) or not has_long_sums:
         return value
-    values = np.broadcast_to(as_array(bias, "bias").astype(np.int32), shape)
+    values = np.broadcast_to(as_array(bias, "bias").astype(np.int32), as_tuple(call.job.shape, call.job.ndim))
     values = values if m.has_columns else values[..., None]
     describe_leading(call, values, "bias", &m.long_bias)
     m.long_bias_stride = values.strides[-1]
@@ -308,6 +312,20 @@ cdef qk_type type_of_activations(cnp.ndarray x, x_scale) except QK_NO_TYPE:
     return element
 
 
+cdef qk_compute checked_compute(compute) except *:
+    if not isinstance(compute, str) or compute not in COMPUTE:
+        raise ValueError(f"compute is {compute!r}; it must be one of {', '.join(COMPUTE)}")
+    return <qk_compute><int>COMPUTE.index(compute)
+
+
+cdef int finish_product(Call call, qk_type element, post_ops, out_scale, out_zero_point, out, out_dtype) except -1:
+    """Adds the post-ops and the store. Only a float x can narrow the result."""
+    add_post_ops(call, post_ops)
+    call.widened = True
+    call.types_seen = call.types_seen & ~FLOAT_TYPES | 1 << (element if qk_is_float(element) else QK_F32)
+    return store(call, out, out_dtype, out_scale, out_zero_point, True)
+
+
 cdef object run_product(Call call, qk_matmul *m):
     call.check_room()
     m.chain = call.job
@@ -344,9 +362,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     cdef Call call = begin(&frame, "matmul")
     cdef Product product
     cdef qk_matmul *m = &product.m
-    if not isinstance(compute, str) or compute not in COMPUTE:
-        raise ValueError(f"compute is {compute!r}; it must be one of {', '.join(COMPUTE)}")
-    m.compute = COMPUTE.index(compute)
+    m.compute = checked_compute(compute)
     m.x_group_size = LARGEST if x_group_size is None else as_index(x_group_size, "x_group_size", 1, LARGEST)
     m.has_columns = True
     m.long_bias = ABSENT
@@ -372,11 +388,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     x_scale = set_x_scales(call, m, x_scale, x, sheets)
     column_scales = sheets.column_scales() if m.exact and sheets is not None else None
     load_product(call, m, x, element, column_scales, bias, x_scale)
-    add_post_ops(call, post_ops)
-    call.widened = True
-    # Only a float x can narrow the result.
-    call.types_seen = call.types_seen & ~FLOAT_TYPES | 1 << (element if qk_is_float(element) else QK_F32)
-    store(call, out, out_dtype, out_scale, out_zero_point, True)
+    finish_product(call, element, post_ops, out_scale, out_zero_point, out, out_dtype)
     if call.is_captured:
         return call.run("")
 

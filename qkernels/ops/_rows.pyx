@@ -10,7 +10,7 @@ from qkernels.core._c cimport (QK_ABSMAX, QK_F32, QK_LAYER_NORM, QK_MAXIMUM, QK_
                                QK_RMS_NORM, QK_ROPE, QK_S32, QK_SOFTMAX, QK_STEP_add, QK_STEP_mul, QK_SUM, qk_array,
                                qk_array_of, qk_is_reduction, qk_job, qk_job_size, qk_row_op, qk_rows_job, qk_step,
                                qk_type, qk_value)
-from qkernels.core._call cimport Call, Frame, begin, begin_beside, is_float, range_of
+from qkernels.core._call cimport Call, Frame, begin, begin_beside, has_main_shape, is_float, range_of
 from qkernels.core._chain cimport add_post_ops, apply, load
 from qkernels.core._result cimport copy_overlapping_inputs, store, store_value
 from qkernels.core._runtime cimport core
@@ -104,14 +104,6 @@ cdef object run_rows(Call call, Call loading, qk_rows_job *rows, post_ops, out_s
         with nogil:
             threads = core.run_rows(&call.runtime, rows)
     return call.finish(KERNEL_NAMES[<int>rows.op], threads)
-
-
-cdef bint has_main_shape(Call call) noexcept:
-    cdef int axis
-    for axis in range(call.main_ndim):
-        if call.job.shape[axis] != call.frame.main_shape[axis]:
-            return False
-    return call.job.ndim == call.main_ndim
 
 
 cdef uint64_t axes_as_bits(axis, int ndim) except? 0:

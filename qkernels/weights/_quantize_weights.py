@@ -56,7 +56,7 @@ def _choose(w: Array, bits: int, symmetric: bool, group_size: int) -> tuple[Arra
         raise ValueError("w holds NaN or inf in float32; weights must be finite") from None
 
 
-def _round_to_integers(w: Array, codes: Array, bits: int, symmetric: bool, length: int) -> tuple[Array, Array]:
+def round_to_integers(w: Array, codes: Array, bits: int, symmetric: bool, length: int) -> tuple[Array, Array]:
     """Writes the codes, and returns the scales and zero points."""
     scale, zero_point = _choose(w, bits, symmetric, length)
     leans_high = _choose(w, bits, False, length)[1] < 0 if symmetric and bits < 8 else None
@@ -96,6 +96,15 @@ def _round_to_codebook(w: Array, codes: Array, codebook: Array, length: int) -> 
     return scale
 
 
+def as_float_weights(given: Any) -> Array:
+    w = to_array(given, "w").astype(np.float32) if isinstance(given, list | tuple) else to_array(given, "w")
+    if w.dtype.name not in ("float16", "bfloat16", "float32", "float64") and w.dtype != BFLOAT16_BITS:
+        raise TypeError(
+            f"w has dtype {w.dtype}; it must be a float type (pack_weights and pack_filters take integer codes)"
+        )
+    return w
+
+
 @composite
 def quantize_weights(
     w: Any, *, bits: int = 8, group_size: int | None = None, symmetric: bool = False, codebook: Any = None
@@ -115,9 +124,7 @@ def quantize_weights(
             raise ValueError(f"codebook has {len(codebook)} values; bits={bits} can index only {1 << bits}")
     if group_size is None and (bits < 8 or codebook is not None):
         group_size = DEFAULT_GROUP_SIZE
-    w = to_array(w, "w").astype(np.float32) if isinstance(w, list | tuple) else to_array(w, "w")
-    if w.dtype.name not in ("float16", "bfloat16", "float32", "float64") and w.dtype != BFLOAT16_BITS:
-        raise TypeError(f"w has dtype {w.dtype}; it must be a float type (pack_weights takes integer codes)")
+    w = as_float_weights(w)
     if w.ndim < 2:
         raise ValueError(f"w has shape {w.shape}; it must be (..., K, N)")
     k = w.shape[-2]
@@ -127,7 +134,7 @@ def quantize_weights(
     scale: Any = 1.0
     zero_point: Any = 0
     if k and codebook is None:
-        scale, zero_point = _round_to_integers(w, codes, bits, symmetric, length)
+        scale, zero_point = round_to_integers(w, codes, bits, symmetric, length)
     elif k:
         scale = _round_to_codebook(w, codes, codebook, length)
     return pack_weights(codes, scale, zero_point, bits=bits, group_size=group_size, codebook=codebook)

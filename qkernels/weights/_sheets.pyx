@@ -4,11 +4,11 @@ cimport cython
 cimport numpy as cnp
 from libc.stdint cimport int32_t, uint64_t
 
-from qkernels.core._arrays cimport as_array
+from qkernels.core._arrays cimport aligned_zeros, as_array
 from qkernels.core._c cimport (QK_BF16, QK_BLOCK_GROUPS, QK_CODEBOOK, QK_COLUMN_SUMS, QK_CONSTANT, QK_F16, QK_FIELDS,
-                               QK_LINE, QK_NO_TYPE, QK_SCALE, QK_SCALE_FACTOR, QK_SHEET, qk_align, qk_ceil_div,
-                               qk_codec_kernels, qk_enter_default_mode, qk_field, qk_field_name, qk_field_size,
-                               qk_field_type, qk_matrix_bytes, qk_plain, qk_restore_mode, qk_round_up, qk_runtime)
+                               QK_NO_TYPE, QK_SCALE, QK_SCALE_FACTOR, QK_SHEET, qk_ceil_div, qk_codec_kernels,
+                               qk_enter_default_mode, qk_field, qk_field_name, qk_field_size, qk_field_type,
+                               qk_matrix_bytes, qk_plain, qk_restore_mode, qk_round_up, qk_runtime)
 from qkernels.core._runtime cimport core, read_runtime
 
 import math
@@ -55,11 +55,6 @@ cdef qk_field describe_field(field, float neutral) except *:
 cdef qk_plain plain(cnp.ndarray values, Py_ssize_t matrix) noexcept:
     """One matrix of (matrices, rows, columns)."""
     return qk_plain(values.data + matrix * values.strides[0], values.strides[1], values.strides[2], values.shape[2])
-
-
-cdef cnp.ndarray aligned_zeros(Py_ssize_t rows, Py_ssize_t row_bytes):
-    cdef cnp.ndarray memory = np.zeros(<object>rows * row_bytes + QK_LINE, np.uint8)
-    return np.ndarray((rows, row_bytes), np.uint8, memory, qk_align(memory.data) - memory.data)
 
 
 @cython.final

@@ -1,7 +1,7 @@
 """PackedWeights."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,10 +10,11 @@ from qkernels.core._runtime import composite
 from qkernels.ops._convert import reorder
 from qkernels.weights._contents import Contents, as_float32, column_blocks
 from qkernels.weights._fields import Factored
+from qkernels.weights._immutable import Immutable
 from qkernels.weights._sheets import Sheets
 
 
-class PackedWeights:
+class PackedWeights(Immutable):
     """Quantized weights `(..., K, N)` in the layout that `matmul` reads.
 
     `pack_weights` and `quantize_weights` make them. They are immutable, and they pickle. `w[i]` is a view of one
@@ -42,11 +43,6 @@ class PackedWeights:
         object.__setattr__(weights, "_contents", contents)
         object.__setattr__(weights, "_sheets", contents.sheets)
         return weights
-
-    def __setattr__(self, name: str, value: object = None) -> NoReturn:
-        raise AttributeError("PackedWeights are immutable")
-
-    __delattr__ = __setattr__
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -118,10 +114,6 @@ class PackedWeights:
             parts["factored"] = factored
         return parts
 
-    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
-        # Without this, NumPy would wrap the object in a 0-d array, and fail later in some obscure way.
-        raise TypeError("PackedWeights are not an array; dequantize() gives their values, and unpack() their codes")
-
     @composite
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, PackedWeights):
@@ -130,11 +122,6 @@ class PackedWeights:
 
     def __hash__(self) -> int:
         return hash(self._contents.key())
-
-    def __copy__(self, memo: object = None) -> Self:
-        return self
-
-    __deepcopy__ = __copy__
 
     def __repr__(self) -> str:
         contents = self._contents

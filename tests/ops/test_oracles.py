@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from runtimes import litert_operator, onnx_operator
 from support import OnlyDlpack, assert_runs, assert_same, bf16
 
 import qkernels as qk
@@ -17,26 +18,6 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
-
-
-def onnx_operator(name, inputs, outputs, domain="", **attributes):
-    """`inputs` after the first are constants; `outputs` are dtypes."""
-    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
-    helper, names = onnx.helper, [f"in{i}" for i in range(len(inputs))]
-
-    def declare(name, dtype):
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), None)
-
-    results = [declare(f"out{i}", dtype) for i, dtype in enumerate(outputs)]
-    node = helper.make_node(name, names, [result.name for result in results], domain=domain, **attributes)
-    constants = [
-        onnx.numpy_helper.from_array(np.asarray(x), name) for x, name in zip(inputs[1:], names[1:], strict=True)
-    ]
-    graph = helper.make_graph([node], "test", [declare("in0", inputs[0].dtype)], results, constants)
-    model = helper.make_model(
-        graph, ir_version=10, opset_imports=[helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
-    )
-    return runtime.InferenceSession(model.SerializeToString()).run(None, {"in0": inputs[0]})
 
 
 @pytest.mark.parametrize("dtype", [i8, u8, np.int16, np.uint16])
@@ -91,46 +72,6 @@ def test_onnx_matmul_nbits(rng, bits, zeros):
     np.testing.assert_allclose(qk.from_matmul_nbits(*inputs, **sizes).dequantize(), want, 1e-6, 1e-5)
 
 
-def litert_reference(name, inputs, parameters, shape):
-    """Runs one int8 operator through LiteRT's reference kernels."""
-    litert = pytest.importorskip("ai_edge_litert.interpreter")
-    import flatbuffers
-    from ai_edge_litert import schema_py_generated as schema
-
-    def build(kind, **fields):
-        made = kind()
-        vars(made).update(fields)
-        return made
-
-    tensors = [
-        build(
-            schema.TensorT,
-            shape=list(size),
-            type=schema.TensorType.INT8,
-            quantization=build(schema.QuantizationParametersT, scale=[scale], zeroPoint=[zero]),
-        )
-        for size, (scale, zero) in zip([*(x.shape for x in inputs), shape], parameters, strict=True)
-    ]
-    ends, code = {"inputs": [0, 1], "outputs": [2]}, getattr(schema.BuiltinOperator, name)
-    graph = build(schema.SubGraphT, tensors=tensors, operators=[build(schema.OperatorT, **ends)], **ends)
-    codes = [build(schema.OperatorCodeT, builtinCode=code, deprecatedBuiltinCode=code, version=2)]
-    builder = flatbuffers.Builder(0)
-    builder.Finish(
-        build(schema.ModelT, version=3, operatorCodes=codes, subgraphs=[graph], buffers=[schema.BufferT()]).Pack(
-            builder
-        ),
-        b"TFL3",
-    )
-    interpreter = litert.Interpreter(
-        model_content=bytes(builder.Output()), experimental_op_resolver_type=litert.OpResolverType.BUILTIN_REF
-    )
-    interpreter.allocate_tensors()
-    for index, x in enumerate(inputs):
-        interpreter.set_tensor(index, x)
-    interpreter.invoke()
-    return interpreter.get_tensor(2)
-
-
 @pytest.mark.parametrize("name", ["mul", "add"])
 def test_the_accelerator_example_equals_litert(backend, rng, name):
     example = runpy.run_path(str(EXAMPLES / "emulate_accelerator.py"))
@@ -139,7 +80,7 @@ def test_the_accelerator_example_equals_litert(backend, rng, name):
         parameters = [
             example["Params"](rng.uniform(0.005, top), int(rng.integers(-128, 128))) for top in (0.1, 0.1, 0.3)
         ]
-        assert_same(example[name](a, b, *parameters), litert_reference(name.upper(), [a, b], parameters, a.shape))
+        assert_same(example[name](a, b, *parameters), litert_operator(name.upper(), [a, b, a], parameters))
 
 
 @pytest.fixture

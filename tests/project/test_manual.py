@@ -13,6 +13,7 @@ import qkernels as qk
 ROOT = Path(__file__).parents[2]
 FUNCTIONS = [getattr(qk, name) for name in qk.__all__ if name not in ("CpuInfo", "TraceRecord")]
 FUNCTIONS += [qk.PackedWeights.dequantize, qk.PackedWeights.take, qk.PackedWeights.unpack]
+FUNCTIONS += [qk.PackedFilters.dequantize, qk.PackedFilters.unpack]
 
 
 def assert_examples_hold(text, name):

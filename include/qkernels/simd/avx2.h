@@ -7,10 +7,10 @@
 #define MM(op) _mm256_##op
 typedef __m256i native;
 
-QK_INLINE vi32 permute(vi32 v, vi32 from) { return (vi32)_mm256_permutevar8x32_epi32((native)v, (native)from); }
+QK_INLINE vi32 v_permute(vi32 v, vi32 from) { return (vi32)_mm256_permutevar8x32_epi32((native)v, (native)from); }
 QK_INLINE vi32 lane_numbers(void) { return (vi32){0, 1, 2, 3, 4, 5, 6, 7}; }
 QK_INLINE vi32 order_two(vi32 v) { return (vi32)_mm256_permute4x64_epi64((native)v, 0xd8); }
-QK_INLINE vi32 order_four(vi32 v) { return permute(v, (vi32){0, 4, 1, 5, 2, 6, 3, 7}); }
+QK_INLINE vi32 order_four(vi32 v) { return v_permute(v, (vi32){0, 4, 1, 5, 2, 6, 3, 7}); }
 QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32){a, b, c, d, a, b, c, d}; }
 QK_INLINE vi32 load_twice(const void *from) { return (vi32)_mm256_broadcastsi128_si256(_mm_loadu_si128(from)); }
 
@@ -37,6 +37,11 @@ QK_INLINE int32_t v_sum(vi32 v) { ACROSS(v, PLUS) }
 QK_INLINE float v_sum_f(vf32 v) { ACROSS(v, PLUS) }
 #undef PLUS
 #undef ACROSS
+
+QK_INLINE vi32 v_zip_pieces(vi32 a, vi32 b, int half) {
+  if (half) return (vi32)_mm256_permute2x128_si256((native)a, (native)b, 0x31);
+  return (vi32)_mm256_permute2x128_si256((native)a, (native)b, 0x20);
+}
 
 // Not vinserti128 from memory, for which QEMU 7.2 reads 32 bytes.
 QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) {
@@ -67,8 +72,8 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 
 // A selection looks only at the top bit of its mask.
 QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) {
-  const vi32 low = permute(v_load(table), index);
-  const vi32 high = permute(v_load((const char *)table + VBYTES), index);
+  const vi32 low = v_permute(v_load(table), index);
+  const vi32 high = v_permute(v_load((const char *)table + VBYTES), index);
   return v_select((vi32)((vu32)index << 28), high, low);
 }
 

@@ -10,8 +10,8 @@ typedef __m512i native;
 QK_INLINE vi32 order_two(vi32 v) {
   return (vi32)_mm512_permutexvar_epi64((native)(vi64){0, 2, 4, 6, 1, 3, 5, 7}, (native)v);
 }
-QK_INLINE vi32 permute(vi32 v, vi32 from) { return (vi32)_mm512_permutexvar_epi32((native)from, (native)v); }
-QK_INLINE vi32 order_four(vi32 v) { return permute(v, (vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}); }
+QK_INLINE vi32 v_permute(vi32 v, vi32 from) { return (vi32)_mm512_permutexvar_epi32((native)from, (native)v); }
+QK_INLINE vi32 order_four(vi32 v) { return v_permute(v, (vi32){0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15}); }
 QK_INLINE vi32 each_16_bytes(int a, int b, int c, int d) { return (vi32)_mm512_set4_epi32(d, c, b, a); }
 QK_INLINE __mmask16 not_nan(vf32 v) { return _mm512_cmp_ps_mask(v, v, _CMP_ORD_Q); }
 
@@ -67,6 +67,10 @@ QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
 #define OWN_TESTS
 QK_INLINE bool v_all_differ(vi32 v, int32_t from) { return !_mm512_cmpeq_epi32_mask((native)v, (native)v_int(from)); }
 QK_INLINE bool v_all_have(vi32 v, int32_t bits) { return !_mm512_testn_epi32_mask((native)v, (native)v_int(bits)); }
+
+QK_INLINE vi32 v_zip_pieces(vi32 a, vi32 b, int half) {
+  return (vi32)_mm512_permutex2var_epi64((native)a, (native)((vi64){0, 1, 8, 9, 2, 3, 10, 11} + 4 * half), (native)b);
+}
 
 QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) {
   native v = _mm512_castsi128_si512(_mm_loadu_si128((const void *)from));
@@ -149,7 +153,7 @@ QK_INLINE vi32 v_lookup(const uint8_t *table, vi32 index) {
 }
 #endif
 
-QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) { return permute(v_load(table), index); }
+QK_INLINE vi32 v_look_up_lanes(const void *table, vi32 index) { return v_permute(v_load(table), index); }
 
 QK_INLINE vf32 v_byte_as_float(vi32 v, int which, vf32 *earlier) {
   const vi32 from = each_16_bytes(which, which + 4, which + 8, which + 12);

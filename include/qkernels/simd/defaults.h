@@ -40,18 +40,21 @@ QK_INLINE void v_pad(vi32 *to, int vectors, const char *from, ptrdiff_t bytes) {
                                                                              : v_int(0);
 }
 
-// Transposes the square that each 16 bytes of 16 / size vectors form.
-QK_INLINE void v_transpose_squares(int size, vi32 *v) {
-  const int side = 16 / size;
+// Interleaves `count` vectors, a power of two, in elements of `size` bytes, as v_zip_low and v_zip_high do two.
+QK_INLINE void v_interleave(int size, int count, vi32 *v) {
   vi32 zipped[16];
-  QK_UNROLL for (int round = 1; round < side; round *= 2) {
-    QK_UNROLL for (int i = 0; i < side / 2; i++) {
-      zipped[2 * i] = v_zip_low(v[i], v[i + side / 2], size);
-      zipped[2 * i + 1] = v_zip_high(v[i], v[i + side / 2], size);
+  QK_UNROLL for (int round = 1; round < count; round *= 2) {
+    QK_UNROLL for (int i = 0; i < count / 2; i++) {
+      zipped[2 * i] = size == 16 ? v_zip_pieces(v[i], v[i + count / 2], 0) : v_zip_low(v[i], v[i + count / 2], size);
+      zipped[2 * i + 1] =
+          size == 16 ? v_zip_pieces(v[i], v[i + count / 2], 1) : v_zip_high(v[i], v[i + count / 2], size);
     }
-    QK_UNROLL for (int i = 0; i < side; i++) v[i] = zipped[i];
+    QK_UNROLL for (int i = 0; i < count; i++) v[i] = zipped[i];
   }
 }
+
+// Transposes the square that each 16 bytes of 16 / size vectors form.
+QK_INLINE void v_transpose_squares(int size, vi32 *v) { v_interleave(size, 16 / size, v); }
 
 QK_INLINE vf32 v_select_f(vi32 mask, vf32 yes, vf32 no) { return (vf32)v_select(mask, (vi32)yes, (vi32)no); }
 QK_INLINE vi32 v_clamp(vi32 v, int32_t low, int32_t high) { return v_min(v_max(v, v_int(low)), v_int(high)); }

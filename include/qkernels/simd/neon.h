@@ -48,6 +48,9 @@ ZIP(v_zip_low, vzip1q)
 ZIP(v_zip_high, vzip2q)
 #undef ZIP
 
+QK_INLINE vi32 v_zip_pieces(vi32 a, vi32 b, int half) { return half ? b : a; }
+QK_INLINE vi32 v_permute(vi32 v, vi32 from) { return NEON2(vqtbl1q_u8, uint8x16_t, v, from * 0x04040404 + 0x03020100); }
+
 QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) { return v_load(from); }
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) { v_store(to, v); }
 

@@ -81,6 +81,12 @@ QK_INLINE vi32 v_zip_high(vi32 a, vi32 b, int size) {
   return size == 4 ? SHUFFLE(vi32, a, b, 2, 6, 3, 7) : SHUFFLE(vi64, a, b, 1, 3);
 }
 
+// The first or second half of the sequence in which the pieces of 16 bytes of `a` and `b` take turns.
+QK_INLINE vi32 v_zip_pieces(vi32 a, vi32 b, int half) { return half ? b : a; }
+
+// Each lane of `from`, which is below LANES, as an index into the lanes of `v`.
+QK_INLINE vi32 v_permute(vi32 v, vi32 from) { return (vi32){v[from[0]], v[from[1]], v[from[2]], v[from[3]]}; }
+
 // Each 16 bytes of the vector lie `stride` bytes after the previous.
 QK_INLINE vi32 v_load_apart(const char *from, ptrdiff_t stride) { return v_load(from); }
 QK_INLINE void v_store_apart(char *to, ptrdiff_t stride, vi32 v) { v_store(to, v); }

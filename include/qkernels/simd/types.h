@@ -65,3 +65,6 @@ enum { ROUNDER_BITS = 0x4b400000 };
 #else
 #define PIN(sum)
 #endif
+
+// Hides a pointer's value, so that the compiler steps it instead of keeping every address that it will have.
+#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))

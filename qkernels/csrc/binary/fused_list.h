@@ -25,6 +25,8 @@ LOOP(AS_FLOAT(S8), F32)
 LOOP(AS_FLOAT(U8), F32)
 LOOP(LOAD(F32), S8, ROUND)
 LOOP(LOAD(F32), U8, ROUND)
+LOOP(LOAD(S8), S16)
+LOOP(LOAD(U8), S16, INTEGER(sub_small, S32))
 
 // Quantizing: by any scale, by a power of two, and with a zero point per channel.
 LOOP(LOAD(F32), S8, QUANTIZE)
@@ -38,6 +40,10 @@ LOOP(LOAD(F32), U8, FLOAT(mul, F32), ROUND)
 LOOP(LOAD(F32), S8, QUANTIZE, INTEGER(add_small, S32))
 LOOP(LOAD(F32), U8, QUANTIZE, INTEGER(add_small, S32))
 LOOP(LOAD(F32), U8, FLOAT(mul, F32), FUNCTION(round_small), INTEGER(add_small, S32))
+LOOP(LOAD(F32), S8, FUNCTION(round_small), INTEGER(add_small, S32))
+LOOP(LOAD(F32), U8, FUNCTION(round_small), INTEGER(add_small, S32))
+LOOP(LOAD(F32), S8, FUNCTION(relu), QUANTIZE)
+LOOP(LOAD(F32), U8, FUNCTION(relu), QUANTIZE)
 
 // Dequantizing.
 LOOP(AS_FLOAT(S8), F32, FLOAT(mul, F32))

@@ -5,16 +5,6 @@
 
 enum { FEWEST_PLANNED_ELEMENTS = 4096 };
 
-static bool is_c_contiguous(const qk_job *job, const qk_array *operand) {
-  ptrdiff_t dense_stride = qk_size(operand->type);
-  for (int back = 0; back < job->ndim; back++) {
-    const ptrdiff_t extent = job->shape[job->ndim - 1 - back];
-    if (extent != 1 && qk_stride(operand, back) != dense_stride) return false;
-    dense_stride *= extent;
-  }
-  return true;
-}
-
 // A small job on scalars and plain arrays needs no plan. Returns false for any other, and does nothing.
 static bool run_unplanned(const qk_job *job) {
   const ptrdiff_t elements = qk_job_size(job);
@@ -25,7 +15,7 @@ static bool run_unplanned(const qk_job *job) {
   for (int i = 0; i < job->count; i++) {
     const qk_array *operand = &job->operands[i];
     const bool is_scalar = i > 0 && operand->ndim == 0;
-    if (operand->swapped || !(is_scalar || is_c_contiguous(job, operand))) return false;
+    if (operand->swapped || !(is_scalar || qk_is_c_contiguous(job, operand))) return false;
     streams[i] = (qk_stream){.data = operand->data, .step = is_scalar ? 0 : qk_size(operand->type), .splat = is_scalar};
     if (i > 0 && operand->data == streams[0].data) streams[0].in_place = true;
   }

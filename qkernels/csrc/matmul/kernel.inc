@@ -36,9 +36,6 @@ enum { MOST_VECTORS = 8 };
 #define EACH_LANE QK_UNROLL for (int lane = 0; lane < 2 * parts_of(f); lane++)
 #define EACH_VECTOR QK_UNROLL for (int v = 0; v < f.vectors; v++)
 
-// Hides a pointer's value, so that the compiler steps it instead of keeping every address that it will have.
-#define OPAQUE(pointer) __asm__ volatile("" : "+r"(pointer))
-
 #include "lower.inc"
 #include "unpack.inc"
 #include "multiply.inc"

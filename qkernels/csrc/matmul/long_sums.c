@@ -33,12 +33,12 @@ void qk_finish_long_totals(const qk_matmul_task *task) {
     for (ptrdiff_t i = 0; i < task->columns; i++) {
       const ptrdiff_t column = task->first_column + i;
       int64_t sum = task->space->long_totals[row * task->columns + i];
-      if (biases) sum += int32_at(biases + column * matmul->long_bias_stride);
+      if (biases) sum += qk_int32_at(biases + column * matmul->long_bias_stride);
       if (zero_point) sum -= zero_point * task->column_sums[column];
       if (wants_floats) {
         totals[i].real = (float)sum;
       } else {
-        totals[i].integer = (int32_t)QK_MAX(INT32_MIN, QK_MIN(sum, INT32_MAX));
+        totals[i].integer = qk_saturate(sum);
       }
     }
   }

@@ -66,13 +66,7 @@ QK_INLINE char *address_of_row(const qk_matmul_task *task, const qk_leading *lea
   return leading->array->data + qk_offset(task->matmul, leading, task->batch, task->first_row + row);
 }
 
-QK_INLINE int32_t int32_at(const char *address) {
-  int32_t value;
-  memcpy(&value, address, sizeof value);
-  return value;
-}
-
 QK_INLINE int32_t x_zero_point(const qk_matmul_task *task, ptrdiff_t row) {
   if (!task->matmul->x_zero_point.data) return 0;
-  return int32_at(address_of_row(task, &task->schedule->x_zero_point, row));
+  return qk_int32_at(address_of_row(task, &task->schedule->x_zero_point, row));
 }

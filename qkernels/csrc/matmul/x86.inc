@@ -2,6 +2,8 @@
 
 #define REGISTERS (VBYTES / 2)
 
+#define FUSES_MULTIPLY_ADD
+
 #define HAS_WORDS
 QK_INLINE vi32 split_words(vi32 quad, int odd) { return (vi32)(odd ? (vu16)quad >> 8 : (vu16)quad & 0xff); }
 QK_INLINE vi32 pair_words(vi32 a, vi32 b) { return (a & 0xffff) | (vi32)((vu32)b << 16); }
@@ -12,9 +14,11 @@ QK_INLINE vi32 pair_words(vi32 a, vi32 b) { return (a & 0xffff) | (vi32)((vu32)b
 QK_INLINE vi32 multiply_words(vi32 sum, vi32 a, vi32 b) {
   return (vi32)VNNI(dpwssd)((native)sum, (native)a, (native)b);
 }
-QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) {
-  return (vi32)VNNI(dpbusd)((native)sum, (native)quad, (native)v_int(*x));
+#define MULTIPLIES_BYTES QK_U8
+QK_INLINE vi32 multiply_bytes(vi32 sum, vi32 unsigned_bytes, vi32 signed_bytes) {
+  return (vi32)VNNI(dpbusd)((native)sum, (native)unsigned_bytes, (native)signed_bytes);
 }
+QK_INLINE vi32 dot_bytes(vi32 sum, vi32 quad, const int32_t *x) { return multiply_bytes(sum, quad, v_int(*x)); }
 #else
 QK_INLINE vi32 multiply_words(vi32 sum, vi32 a, vi32 b) { return sum + MM2(madd_epi16, a, b); }
 

@@ -64,7 +64,7 @@ QK_INLINE void load_like_centred(const char *floats, vi32 to[4]) {
 
 QK_INLINE vi32 undo_order(vi32 bytes) {
   const vi32 lane = lane_numbers();
-  return transpose_bytes(permute(bytes, lane % 4 * (LANES / 4) + lane / 4));
+  return transpose_bytes(v_permute(bytes, lane % 4 * (LANES / 4) + lane / 4));
 }
 
 QK_INLINE vi32 restore_order(vi32 packed, bool undone) { return undone ? order_four(packed) : transpose_bytes(packed); }

@@ -63,8 +63,7 @@ static void narrow_totals(const qk_rows_task *task, const qk_total *restrict tot
   } else if (plan->is_float) {
     for (ptrdiff_t i = 0; i < count; i++) to[i].value.real = (float)totals[i].real;
   } else {
-    for (ptrdiff_t i = 0; i < count; i++)
-      to[i].value.integer = (int32_t)QK_MAX(INT32_MIN, QK_MIN(totals[i].integer, INT32_MAX));
+    for (ptrdiff_t i = 0; i < count; i++) to[i].value.integer = qk_saturate(totals[i].integer);
   }
 }
 

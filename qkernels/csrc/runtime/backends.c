@@ -1,7 +1,7 @@
 // The table of back ends. The build defines QK_BUILT_<name> for each that the compiler could make.
 #include "qkernels/attention.h"
 #include "qkernels/binary.h"
-#include "qkernels/engine.h"
+#include "qkernels/conv.h"
 #include "qkernels/layout.h"
 #include "qkernels/qmul.h"
 #include "qkernels/reduce.h"
@@ -11,6 +11,7 @@
   extern const qk_attention_kernels qk_##isa##_attention; \
   extern const qk_binary_kernels qk_##isa##_binary; \
   extern const qk_codec_kernels qk_##isa##_codec; \
+  extern const qk_conv_engine qk_##isa##_conv_floats, qk_##isa##_conv_words, qk_##isa##_conv_bytes; \
   extern const qk_fused_loops qk_##isa##_loops; \
   extern const qk_layout_kernels qk_##isa##_layout; \
   extern const qk_lookup_kernels qk_##isa##_lookup; \
@@ -32,10 +33,11 @@ DECLARE(neon_i8mm)
 // A back end takes these from its vocabulary. It names the others, which a later instruction set may improve.
 #define FROM_VOCABULARY(isa) \
   .binary = &qk_##isa##_binary, .layout = &qk_##isa##_layout, .reduce = &qk_##isa##_reduce, \
-  .codec = &qk_##isa##_codec, .rows = &qk_##isa##_rows, .floats = &qk_##isa##_floats
+  .codec = &qk_##isa##_codec, .rows = &qk_##isa##_rows, .floats = &qk_##isa##_floats, .conv_floats = &qk_##isa##_conv_floats
 #define ALL_FROM(isa) FROM_VOCABULARY(isa), .lookup = &qk_##isa##_lookup, .qmul = &qk_##isa##_qmul
-#define INTEGER_ENGINES(isa) .words = &qk_##isa##_words, .bytes = &qk_##isa##_bytes, .attention = &qk_##isa##_attention
-#define WORDS_FROM(isa) .words = &qk_##isa##_words, .attention = &qk_##isa##_attention
+#define WORDS_FROM(isa) .words = &qk_##isa##_words, .conv_words = &qk_##isa##_conv_words, .attention = &qk_##isa##_attention
+#define INTEGER_ENGINES(isa) WORDS_FROM(isa), .bytes = &qk_##isa##_bytes
+#define VNNI_ENGINES(isa) INTEGER_ENGINES(isa), .conv_bytes = &qk_##isa##_conv_bytes
 
 enum {
   AVX2 = QK_HAS(avx2) | QK_HAS(fma) | QK_HAS(f16c),
@@ -46,7 +48,7 @@ enum {
 };
 
 // Most CPUs with VNNI can also permute bytes across a vector, so these two back ends have a row for each case.
-#define WITH_VNNI FROM_VOCABULARY(avx512), INTEGER_ENGINES(avx512_vnni), .qmul = &qk_avx512_vnni_qmul
+#define WITH_VNNI FROM_VOCABULARY(avx512), VNNI_ENGINES(avx512_vnni), .qmul = &qk_avx512_vnni_qmul
 #define VNNI_ROW .name = "avx512_vnni", WITH_VNNI, .loops = {&qk_avx512_loops}
 #define BF16_ROW \
   .name = "avx512_bf16", WITH_VNNI, .bf16 = &qk_avx512_bf16_pairs, .loops = {&qk_avx512_bf16_loops, &qk_avx512_loops}
@@ -69,7 +71,7 @@ const qk_backend qk_backends[] = {
     {.name = "avx2_vnni",
      .features = AVX2 | QK_HAS(avx_vnni),
      ALL_FROM(avx2),
-     INTEGER_ENGINES(avx2_vnni),
+     VNNI_ENGINES(avx2_vnni),
      .loops = {&qk_avx2_loops}},
 #endif
 #ifdef QK_BUILT_avx2
@@ -81,6 +83,7 @@ const qk_backend qk_backends[] = {
      ALL_FROM(neon),
      WORDS_FROM(neon),
      .bytes = &qk_neon_i8mm_bytes,
+     .conv_bytes = &qk_neon_dotprod_conv_bytes,
      .loops = {&qk_neon_loops}},
 #endif
 #ifdef QK_BUILT_neon_dotprod
@@ -89,6 +92,7 @@ const qk_backend qk_backends[] = {
      ALL_FROM(neon),
      WORDS_FROM(neon),
      .bytes = &qk_neon_dotprod_bytes,
+     .conv_bytes = &qk_neon_dotprod_conv_bytes,
      .loops = {&qk_neon_loops}},
 #endif
 #ifdef QK_BUILT_neon

@@ -123,6 +123,22 @@ static void check_zip(bool is_high) {
 static void zip_low_trial(const void *unused) { check_zip(false); }
 static void zip_high_trial(const void *unused) { check_zip(true); }
 
+static void interleave_pieces_trial(const void *unused) {
+  enum { COUNT = 4 };
+  vi32 v[COUNT], want[COUNT];
+  fill_with_bytes(v, sizeof v);
+  for (int i = 0; i < COUNT * VBYTES / PIECE; i++)
+    memcpy((char *)want + i * PIECE, (const char *)&v[i % COUNT] + i / COUNT * PIECE, PIECE);
+  v_interleave(PIECE, COUNT, v);
+  expect_bytes(v, want, sizeof want);
+}
+
+static void permute_trial(const void *unused) {
+  const vi32 v = random_vector(QK_S32);
+  const vi32 from = random_vector(QK_S32) & (LANES - 1);
+  for (int lane = 0; lane < LANES; lane++) expect_lane(v_permute(v, from), QK_S32, lane, v[from[lane]]);
+}
+
 static void transpose_squares_trial(const void *unused) {
   const int size = random_size();
   const int side = PIECE / size;
