@@ -20,6 +20,8 @@ from qkernels.ops._pool import pool
 from qkernels.ops._qmul import ele_qadd, ele_qmul, ele_qsub
 from qkernels.ops._qparams import choose_qparams
 from qkernels.ops._rows import layer_norm, reduce, rms_norm, rope, softmax
+from qkernels.ops._top_k import matmul_top_k
+from qkernels.weights._balance import balance_weights
 from qkernels.weights._columns import concatenate
 from qkernels.weights._filters import PackedFilters, pack_filters, quantize_filters
 from qkernels.weights._pack_weights import pack_weights
@@ -31,12 +33,12 @@ with _contextlib.suppress(ImportError):
 
 __version__ = "0.1.0"
 __all__ = [
-    "CpuInfo", "PackedFilters", "PackedWeights", "TraceRecord", "attention", "backends", "binary", "choose_qparams",
-    "concatenate", "conv", "cpuinfo", "dequantize", "ele_qadd", "ele_qmul", "ele_qsub", "from_awq", "from_gguf",
-    "from_gptq", "from_matmul_nbits", "from_torch", "fuse", "get_backend", "get_num_threads", "layer_norm", "load",
-    "load_checkpoint", "matmul", "pack_filters", "pack_weights", "pool", "quantize", "quantize_filters",
-    "quantize_multiplier", "quantize_weights", "reduce", "reorder", "requantize", "rms_norm", "rope", "save", "select",
-    "set_backend", "set_num_threads", "softmax", "trace", "unary",
+    "CpuInfo", "PackedFilters", "PackedWeights", "TraceRecord", "attention", "backends", "balance_weights", "binary",
+    "choose_qparams", "concatenate", "conv", "cpuinfo", "dequantize", "ele_qadd", "ele_qmul", "ele_qsub", "from_awq",
+    "from_gguf", "from_gptq", "from_matmul_nbits", "from_torch", "fuse", "get_backend", "get_num_threads", "layer_norm",
+    "load", "load_checkpoint", "matmul", "matmul_top_k", "pack_filters", "pack_weights", "pool", "quantize",
+    "quantize_filters", "quantize_multiplier", "quantize_weights", "reduce", "reorder", "requantize", "rms_norm",
+    "rope", "save", "select", "set_backend", "set_num_threads", "softmax", "trace", "unary",
 ]  # fmt: skip
 
 _give_public_homes({name: globals()[name] for name in __all__})

@@ -62,6 +62,8 @@ CALLS = {
     "conv": lambda n: qk.conv(q[None], filters, padding=n % 3, bias=[n], x_scale=None, x_zero_point=q[:1, :1, None]),
     "pool": lambda n: qk.pool("mean", q[None], 4, x_zero_point=1, post_ops=[("add", n)]),
     "pack_filters quantize_filters PackedFilters": lambda n: qk.pack_filters(**qk.quantize_filters(a[None]).unpack()),
+    "matmul_top_k": lambda n: qk.matmul_top_k(a, w, 2),
+    "balance_weights": lambda n: qk.matmul(a, w, balance=qk.balance_weights(a.T)[1]),
     "rope": lambda n: qk.rope(a, scale[:2], q[0, :2]),
     "fuse": lambda n: (one_pass(a, n / 2), two_passes(a, w)),
     "pack_weights": lambda n: qk.pack_weights(q, scale, bits=4),

@@ -13,7 +13,7 @@
   X(graph_apply) X(graph_select) X(graph_rescale) X(graph_dequantize) X(graph_prepare_cast) X(graph_convert) \
   X(graph_narrow) X(graph_store) X(graph_compile) X(graph_only_converts) X(graph_only_copies) \
   X(lay_out) X(move_field) X(run_matmul) X(run_rows) X(run_attention) \
-  X(lay_out_filters) X(write_lines) X(run_conv)
+  X(lay_out_filters) X(write_lines) X(run_conv) X(borrow_team)
 
 typedef struct {
 #define X(name) __typeof__(qk_##name) *name;

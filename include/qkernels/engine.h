@@ -8,6 +8,7 @@
 #include "qkernels/weights.h"
 
 enum { QK_CHUNK_LANES = 256, QK_CHUNK_SEGMENTS = 32, QK_TILE_ROWS = 8, QK_TILE_SHEETS = 4 };
+enum { QK_START_BYTES = QK_TILE_SHEETS * QK_SHEET_LINE };  // the widest tile's row of totals
 
 typedef struct {
   _Alignas(4) uint8_t octets;
@@ -45,6 +46,9 @@ typedef struct {
   // Unless NULL, the row's float32 scales: one for each `group_size` integers.
   const char *scales;
   ptrdiff_t scale_stride, group_size;
+  // Unless NULL, floats are multiplied by their gains, and their products with the means are added to `mean_product`.
+  const float *gains, *means;
+  float *mean_product;
 } qk_lowering;
 
 // What a tile kernel reads.
@@ -94,6 +98,7 @@ typedef struct {
   char *totals;
   ptrdiff_t totals_stride;
   bool starts;                 // the totals hold nothing yet
+  const char *row_starts;      // unless NULL, they then start from these QK_START_BYTES for each row, and not from 0
   const int32_t *column_sums;  // unless NULL, each row ends by subtracting these times its zero point
   // Few rows prefetch the codes as they go: `ahead` bytes, or `ahead_after_turn` once they have come to `turn`.
   ptrdiff_t ahead, ahead_after_turn;

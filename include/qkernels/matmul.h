@@ -32,6 +32,7 @@ typedef struct {
   qk_array x_scales;      // float32, for each group of an integer x
   ptrdiff_t x_scale_stride;
   ptrdiff_t x_group_size;
+  const float *balance;  // unless NULL, K gains and then K means: the product is (x * gains) @ weights + x @ means
   qk_compute compute;
   bool has_columns;  // the result has an axis for N
   bool exact;        // the product is the integer sum, without scales

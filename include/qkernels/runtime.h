@@ -56,6 +56,11 @@ typedef void qk_task(void *context, ptrdiff_t index, int worker);
 // `nanoseconds` estimates the work on one thread.
 int qk_parallel(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds);
 
+// Runs `work` on up to so many threads of another library, and waits for them. This is OpenMP's GOMP_parallel.
+typedef void qk_team(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+// Until it is called with NULL, this thread's tasks go to that team. Two pools would spin on each other's cores.
+void qk_borrow_team(qk_team *team);
+
 // A call's own copy of the settings, so that another thread may change them meanwhile.
 typedef struct {
   const qk_backend *backend;

@@ -203,6 +203,7 @@ cdef extern from "qkernels/runtime.h" nogil:
         const qk_tuning *tuning
         int threads
         uint32_t *paths
+    ctypedef struct qk_team  # a function, which only C calls
     int qk_threads_for(const qk_runtime *, double nanoseconds)
 
 cdef extern from "qkernels/matmul.h" nogil:
@@ -221,6 +222,7 @@ cdef extern from "qkernels/matmul.h" nogil:
         qk_weights weights
         qk_array x, x_zero_point, x_scales, long_bias
         bint has_columns, exact, only_copies
+        const float *balance
         qk_compute compute
         int ndim
         ptrdiff_t x_group_size, x_scale_stride, long_bias_stride
@@ -309,5 +311,6 @@ cdef extern from "qkernels/core.h" nogil:
         qk_filter_layout (*lay_out_filters)(const qk_runtime *, const qk_conv *) noexcept nogil
         void (*write_lines)(const qk_filters *, const qk_filter_layout *, char *lines) noexcept nogil
         int (*run_conv)(const qk_runtime *, const qk_conv *, const qk_filter_layout *, const char *lines) noexcept nogil
+        void (*borrow_team)(qk_team *) noexcept nogil
         const qk_step_info *steps
     const qk_core qk_the_core

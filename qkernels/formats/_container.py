@@ -115,6 +115,10 @@ def _read_metadata(metadata: Mapping[str, str]) -> tuple[int, dict[str, Any]]:
     return version, headers
 
 
+def is_container(file: BinaryIO) -> bool:
+    return _VERSION_KEY in _safetensors.read(file)[0]
+
+
 def read_entries(file: BinaryIO) -> Iterator[tuple[int, str, Entry[Stored]]]:
     """The file's version, with each name and entry. An entry is verified before it is given out."""
     metadata, unclaimed = _safetensors.read(file)

@@ -1,6 +1,4 @@
-from typing import Literal
-
-from qkernels.core._types import Array, DType, Operand, Padding, PerAxis, Steps
+from qkernels.core._types import Array, Compute, DType, Operand, Padding, PerAxis, Steps
 from qkernels.weights._filters import PackedFilters
 
 def conv(
@@ -11,7 +9,7 @@ def conv(
     padding: Padding = 0,
     dilation: PerAxis = 1,
     bias: Operand = None,
-    compute: Literal["f32", "int16", "bf16", "int8"] = "f32",
+    compute: Compute = "f32",
     x_scale: Operand = None,
     x_zero_point: Operand = 0,
     post_ops: Steps = (),

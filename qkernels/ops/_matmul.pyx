@@ -7,10 +7,11 @@ from libc.string cimport memset
 
 from qkernels.core cimport _parameters as parameters
 from qkernels.core._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
-from qkernels.core._c cimport (QK_F32, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8, QK_SCALE,
-                               QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul, QK_SUMMABLE_K, QK_U4, QK_U8, qk_array,
-                               qk_format, qk_graph, qk_is_constant, qk_is_float, qk_job, qk_job_size, qk_matmul,
-                               qk_matmul_report, qk_short_k, qk_size, qk_wants_column_sums, qk_weights)
+from qkernels.core._c cimport (QK_F32, QK_MAX_THREADS, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8,
+                               QK_SCALE, QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul, QK_SUMMABLE_K, QK_U4, QK_U8,
+                               qk_array, qk_format, qk_graph, qk_is_constant, qk_is_float, qk_job, qk_job_size,
+                               qk_matmul, qk_matmul_report, qk_short_k, qk_size, qk_team, qk_wants_column_sums,
+                               qk_weights)
 from qkernels.core._call cimport Frame, begin, has_main_shape, is_float, is_single, range_of
 from qkernels.core._chain cimport add_post_ops
 from qkernels.core._result cimport FLOAT_TYPES, store
@@ -345,21 +346,27 @@ cdef object run_product(Call call, qk_matmul *m):
     return call.finish(kernel, outcome.threads)
 
 
-@public
-def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_scale=None, x_zero_point=0,
-           out_scale=None, out_zero_point=0, out=None, out_dtype=None):
-    """Multiply `x` of shape `(..., K)` by quantized weights, then add `bias` and apply `post_ops`, in one pass.
+cdef int set_balance(Call call, qk_matmul *m, balance, qk_type element, Sheets sheets) except -1:
+    m.balance = NULL
+    if balance is None:
+        return 0
+    cdef cnp.ndarray rows = as_array(balance, "balance")
+    if not qk_is_float(element):
+        raise TypeError(f"balance needs a float x, but x has dtype {type_name(element)}")
+    if rows.ndim != 2 or rows.shape[0] != 2 or rows.shape[1] != m.weights.format.k:
+        raise ValueError(f"balance has shape {np.shape(rows)}; it must be (2, K), that is (2, {m.weights.format.k})")
+    if sheets is not None and sheets.order is not None:
+        rows = rows.take(sheets.order, 1)
+    cdef qk_array whole
+    describe(rows, "balance", &whole, call.reserve(4))
+    if whole.type != QK_F32 or not cnp.PyArray_ISCARRAY_RO(rows) or may_share_memory(&whole, &call.job.operands[0]):
+        rows = composite(reorder)(rows, out_dtype=np.float32)
+    m.balance = <const float *>rows.data
+    return call.keep(rows)
 
-    `w` is PackedWeights, or a plain int8 or uint8 array. An integer `x` of up to 16 bits is summed exactly. For a float
-    `x`, `compute` says how far it may be lowered: not at all ("f32"), or to "int16", "bf16", or "int8" with a scale per
-    `x_group_size` values.
 
-    >>> w = qk.pack_weights(np.int8([[1, -2], [3, 4]]), 0.5)
-    >>> qk.matmul(np.float32([2, 0]), w, bias=[0.5, 0.5], post_ops=["relu"])
-    array([1.5, 0. ], dtype=float32)
-    """
-    cdef Frame frame
-    cdef Call call = begin(&frame, "matmul")
+cdef object multiply(Call call, x, w, bias, post_ops, compute, x_group_size, x_scale, x_zero_point, balance, out_scale,
+                     out_zero_point, out, out_dtype):
     cdef Product product
     cdef qk_matmul *m = &product.m
     m.compute = checked_compute(compute)
@@ -398,8 +405,40 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
         if m.weights.format.k > QK_SUMMABLE_K:
             raise ValueError(f"K is {m.weights.format.k}; an int16 x with a zero point allows {QK_SUMMABLE_K}")
         m.weights.column_sums = sheets.column_sums(quietly_multiply)
+    set_balance(call, m, balance, element, sheets)
     set_activations(call, m, x, None if sheets is None else sheets.order)
     return run_product(call, m)
+
+
+@public
+def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_scale=None, x_zero_point=0,
+           balance=None, out_scale=None, out_zero_point=0, out=None, out_dtype=None):
+    """Multiply `x` of shape `(..., K)` by quantized weights, then add `bias` and apply `post_ops`, in one pass.
+
+    `w` is PackedWeights, or a plain int8 or uint8 array. An integer `x` of up to 16 bits is summed exactly. For a float
+    `x`, `compute` says how far it may be lowered: not at all ("f32"), or to "int16", "bf16", or "int8" with a scale per
+    `x_group_size` values. With a `balance` from `balance_weights`, the product is `(x * gains) @ w + x @ means`.
+
+    >>> w = qk.pack_weights(np.int8([[1, -2], [3, 4]]), 0.5)
+    >>> qk.matmul(np.float32([2, 0]), w, bias=[0.5, 0.5], post_ops=["relu"])
+    array([1.5, 0. ], dtype=float32)
+    """
+    cdef Frame frame
+    return multiply(begin(&frame, "matmul"), x, w, bias, post_ops, compute, x_group_size, x_scale, x_zero_point,
+                    balance,
+                    out_scale, out_zero_point, out, out_dtype)
+
+
+def multiply_in_team(x, w, bias, balance, compute, x_group_size, out, int threads, size_t team):
+    """As matmul, on the threads of another library. `team` is the address of its GOMP_parallel, or 0 for our own."""
+    cdef Frame frame
+    cdef Call call = begin(&frame, "matmul")
+    call.runtime.threads = min(threads, QK_MAX_THREADS)
+    core.borrow_team(<qk_team *>team)
+    try:
+        return multiply(call, x, w, bias, None, compute, x_group_size, None, 0, balance, None, 0, out, None)
+    finally:
+        core.borrow_team(NULL)
 
 
 quietly_multiply = composite(matmul.__wrapped__)

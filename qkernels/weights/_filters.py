@@ -11,7 +11,8 @@ from qkernels.core._runtime import composite
 from qkernels.weights._code_types import integer_type
 from qkernels.weights._fields import finite_floats, integer_zero_points
 from qkernels.weights._immutable import Immutable
-from qkernels.weights._quantize_weights import as_float_weights, round_to_integers
+from qkernels.weights._importance import Levels
+from qkernels.weights._quantize_weights import as_float_weights, round_weights
 from qkernels.weights._taps import Taps
 
 MOST_SPATIAL_AXES = 3
@@ -147,5 +148,5 @@ def quantize_filters(w: Any, *, groups: int = 1) -> PackedFilters:
     _check_shape(w.shape, "w")
     codes = np.empty(w.shape, np.int8)
     columns = codes.reshape(len(w), -1).T
-    scale, _ = round_to_integers(w.reshape(len(w), -1).T, columns, bits=8, symmetric=True, length=len(columns))
+    scale, _ = round_weights(w.reshape(len(w), -1).T, columns, Levels(8, False, None), len(columns))
     return pack_filters(codes, scale[0], groups=groups)

@@ -6,9 +6,11 @@ import numpy as np
 
 from qkernels.core._interop import BFLOAT16_BITS, Array, to_array
 from qkernels.core._runtime import composite
+from qkernels.ops._convert import reorder
 from qkernels.ops._elementwise import binary
 from qkernels.ops._qparams import choose_qparams
 from qkernels.weights._assemble import checked_codebook
+from qkernels.weights._importance import Levels, carry_errors, checked_importance, error_carriers, search_parameters
 from qkernels.weights._pack_weights import check_bits_and_groups, pack_weights
 from qkernels.weights._views import pieces, split
 from qkernels.weights._weights import PackedWeights
@@ -17,14 +19,8 @@ DEFAULT_GROUP_SIZE = 32
 ELEMENTS_AT_ONCE = 1 << 18  # of rounding errors, so that they stay cached
 
 
-def _rounding(bits: int, zero_point: Any = 0) -> list[Any]:
-    return ["round", ("add", zero_point), ("clip", -(1 << bits - 1), (1 << bits - 1) - 1)]
-
-
 def _squared_errors(groups: Array, scale: Array, bits: int) -> Array:
-    errors = binary(
-        "div", groups, scale, post_ops=[*_rounding(bits), ("mul", scale), ("sub", groups)], out_dtype=np.float32
-    )
+    errors = Levels(bits, False, None).errors(groups, scale)
     summed: Array = np.einsum("...kn,...kn->...n", errors, errors)
     return summed[..., None, :]
 
@@ -56,17 +52,13 @@ def _choose(w: Array, bits: int, symmetric: bool, group_size: int) -> tuple[Arra
         raise ValueError("w holds NaN or inf in float32; weights must be finite") from None
 
 
-def round_to_integers(w: Array, codes: Array, bits: int, symmetric: bool, length: int) -> tuple[Array, Array]:
-    """Writes the codes, and returns the scales and zero points."""
-    scale, zero_point = _choose(w, bits, symmetric, length)
-    leans_high = _choose(w, bits, False, length)[1] < 0 if symmetric and bits < 8 else None
-    for rows, indices, size in pieces(w.shape[-2], length):
-        groups = split(w[..., rows, :], -2, size)
-        at = (..., indices, None, slice(None))
-        if leans_high is not None:
-            _use_lowest_code(groups, scale[at], leans_high[at], bits)
-        steps = _rounding(bits, 0 if symmetric else zero_point[at])
-        binary("div", groups, scale[at], post_ops=steps, out=split(codes[..., rows, :], -2, size))
+def _integer_parameters(w: Array, levels: Levels, length: int) -> tuple[Array, Array]:
+    scale, zero_point = _choose(w, levels.bits, not levels.has_zero_points, length)
+    if not levels.has_zero_points and levels.bits < 8:
+        leans_high = _choose(w, levels.bits, False, length)[1] < 0
+        for rows, indices, size in pieces(w.shape[-2], length):
+            at = (..., indices, None, slice(None))
+            _use_lowest_code(split(w[..., rows, :], -2, size), scale[at], leans_high[at], levels.bits)
     return scale, zero_point
 
 
@@ -82,18 +74,34 @@ def _codebook_scales(w: Array, codebook: Array, length: int) -> Array:
     return binary("div", peak, np.where(group_leans_high == (codebook.max() == reach), reach, -reach))
 
 
-def _round_to_codebook(w: Array, codes: Array, codebook: Array, length: int) -> Array:
-    """Writes the index of the nearest entry, and returns the scales."""
-    scale = _codebook_scales(w, codebook, length)
-    ascending = np.argsort(codebook, kind="stable")
-    midpoints = codebook[ascending[:-1]] / 2 + codebook[ascending[1:]] / 2
+def _fit_to_inputs(w: Array, importance: Array, levels: Levels, length: int, scale: Array, zero_point: Array) -> Array:
+    """Improves the parameters in place, and returns the values to round."""
+    values = reorder(w, out_dtype=np.float32)
+    carriers = error_carriers(importance) if importance.ndim == 2 else None
+    for matrix in np.ndindex(w.shape[:-2]):
+        search_parameters(values[matrix], importance, levels, length, scale[matrix], zero_point[matrix])
+        if carriers:
+            carry_errors(values[matrix], carriers, levels, length, scale[matrix], zero_point[matrix])
+    return values
+
+
+def round_weights(
+    w: Array, codes: Array, levels: Levels, length: int, importance: Array | None = None
+) -> tuple[Array, Array]:
+    """Writes the codes, in groups of `length` rows, and returns the scales and zero points."""
+    if levels.codebook is None:
+        scale, zero_point = _integer_parameters(w, levels, length)
+    else:
+        scale = _codebook_scales(w, levels.codebook, length)
+        zero_point = np.zeros_like(scale, np.int8)
+    if importance is not None:
+        scale, zero_point = np.ascontiguousarray(scale), np.ascontiguousarray(zero_point)
+        w = _fit_to_inputs(w, importance, levels, length, scale, zero_point)
     for rows, indices, size in pieces(w.shape[-2], length):
-        values = binary("div", split(w[..., rows, :], -2, size), scale[..., indices, None, :], out_dtype=np.float32)
-        nearest = split(codes[..., rows, :], -2, size)
-        nearest[...] = ascending[0]
-        for midpoint, step in zip(midpoints, np.diff(ascending), strict=True):
-            binary("gt", values, midpoint, post_ops=[("mul", int(step)), ("add", nearest)], out=nearest)
-    return scale
+        at = (..., indices, None, slice(None))
+        zeros = zero_point[at] if levels.has_zero_points else 0
+        levels.write_codes(split(w[..., rows, :], -2, size), scale[at], zeros, split(codes[..., rows, :], -2, size))
+    return scale, zero_point
 
 
 def as_float_weights(given: Any) -> Array:
@@ -107,12 +115,19 @@ def as_float_weights(given: Any) -> Array:
 
 @composite
 def quantize_weights(
-    w: Any, *, bits: int = 8, group_size: int | None = None, symmetric: bool = False, codebook: Any = None
+    w: Any,
+    *,
+    bits: int = 8,
+    group_size: int | None = None,
+    symmetric: bool = False,
+    codebook: Any = None,
+    importance: Any = None,
 ) -> PackedWeights:
     """Quantize and pack float weights `(..., K, N)`; pass `weight.T` for a Linear layer.
 
     The codes are integers of 2 to 8 `bits`, or indices into a `codebook` of up to 16 floats. By default there is a
-    scale per column for 8 bits, and one per 32 rows of a column for fewer.
+    scale per column for 8 bits, and one per 32 rows of a column for fewer. `importance` describes the layer's inputs,
+    as their mean squares `(K,)` or their Gram matrix `(K, K)`. The error of its output is then made small.
 
     >>> qk.quantize_weights([[0.0, -8.0], [1.0, 7.0]], bits=4, symmetric=True).take([1])
     array([[-8.,  7.]], dtype=float32)
@@ -133,8 +148,8 @@ def quantize_weights(
     length = min(group_size or k, k)
     scale: Any = 1.0
     zero_point: Any = 0
-    if k and codebook is None:
-        scale, zero_point = round_to_integers(w, codes, bits, symmetric, length)
-    elif k:
-        scale = _round_to_codebook(w, codes, codebook, length)
+    if k:
+        levels = Levels(bits, not symmetric and codebook is None, codebook)
+        weighting = None if importance is None else checked_importance(importance, k)
+        scale, zero_point = round_weights(w, codes, levels, length, weighting)
     return pack_weights(codes, scale, zero_point, bits=bits, group_size=group_size, codebook=codebook)

@@ -115,6 +115,16 @@ cdef class Sheets:
         part.memory = self.memory.reshape(self.batch_shape[0], math.prod(part.batch_shape), self.memory.shape[1])[index]
         return part
 
+    def columns(self, ptrdiff_t start, ptrdiff_t stop):
+        """A view of whole sheets of a single matrix."""
+        are_whole_sheets = start % QK_SHEET == 0 and (stop % QK_SHEET == 0 or stop == self.format.n)
+        if self.batch_shape or not 0 <= start < stop <= self.format.n or not are_whole_sheets:
+            raise ValueError(f"the columns {start} to {stop} are not whole sheets")
+        cdef Sheets part = self.twin()
+        part.format.n = stop - start
+        part.memory = self.memory[:, start * self.format.column_bytes:][:, :qk_matrix_bytes(&part.format)]
+        return part
+
     def layout(self):
         """Equal layouts hold equal weights exactly if their memory is equal."""
         cdef const qk_format *format = &self.format

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import output_of
+from texts import SENTENCES
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -28,3 +29,12 @@ def test_the_sentence_encoder(tmp_path):
     output_of(EXAMPLES / "sentence_encoder.py", "--save", tmp_path / "vectors.npy")
     dog, puppy, prices = np.load(tmp_path / "vectors.npy")
     assert dog @ puppy > 0.5 > dog @ prices
+
+
+@pytest.mark.models
+def test_the_search(tmp_path):
+    pytest.importorskip("transformers")
+    (tmp_path / "passages").write_text("\n".join(SENTENCES))
+    shown = output_of(EXAMPLES / "search.py", "--passages", tmp_path / "passages", "--bits", 4, "how to bake a loaf")
+    assert "Bread" in shown.splitlines()[1]
+    assert float(shown.split()[-1]) > 0.9

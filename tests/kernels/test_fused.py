@@ -39,7 +39,7 @@ def candidate_chains(rng):
     for source, chain, target, shape in itertools.product(TYPES, CHAINS, TYPES, [(), (LENGTH,)]):
         stores = [(None, 0)]
         if np.dtype(target).itemsize == 1:
-            stores += [(0.37, 0), (0.25, 3), (0.37, values(rng, LENGTH, target).astype(np.int32))]
+            stores += [(None, 3), (0.37, 0), (0.25, 3), (0.37, values(rng, LENGTH, target).astype(np.int32))]
         steps = [step if step == "relu" else (step[0], values(rng, shape, step[1] or source)) for step in chain]
         yield from ((values(rng, LENGTH, source), steps, target, store) for store in stores)
     for dtype, name, shape in itertools.product(
@@ -50,6 +50,8 @@ def candidate_chains(rng):
         yield values(rng, LENGTH, dtype), [], dtype, (None, 0)
     for dtype, target in itertools.product([np.int8, np.uint8], [np.int8, np.uint8, np.int32]):
         yield values(rng, LENGTH, dtype), [("mul", -77), ("shl", 3)], target, (None, 0)
+    yield values(rng, LENGTH, np.int8), [], np.int16, (None, 0)
+    yield values(rng, LENGTH, np.uint8), [("sub", 3)], np.int16, (None, 0)
     yield values(rng, LENGTH, np.int32), [("mul", values(rng, LENGTH, np.int32)), ("shl", 3)], np.int32, (None, 0)
     for rounding, (target, zero) in itertools.product(
         ["single", "double", "double_up"], [(np.int8, 0), (np.int8, 3), (np.uint8, 3)]

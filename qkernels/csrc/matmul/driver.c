@@ -94,13 +94,14 @@ static void *allocate_workspaces(shared_state *shared) {
   const ptrdiff_t chunks_bytes =
       schedule->is_one_span ? 0 : qk_round_up(schedule->span_capacity * sizeof(qk_chunk), QK_LINE);
   const ptrdiff_t records_bytes = schedule->is_small ? 0 : schedule->span_capacity * rows * sizeof(qk_record);
+  const ptrdiff_t starts_bytes = schedule->matmul->balance ? rows * QK_START_BYTES : 0;
   const int sheets = schedule->is_small ? 1 : QK_TILE_SHEETS;
   const ptrdiff_t parameters_bytes = sheets * sizeof(qk_parameters);
   const ptrdiff_t widened_bytes = sheets * QK_WIDENED_BYTES;
   const ptrdiff_t expanded_bytes = schedule->engine->expand ? QK_MIN(sheets, 2) * sizeof(qk_expanded_sheet) : 0;
   const ptrdiff_t totals_bytes = qk_round_up(rows * shared->totals_stride, QK_LINE);
   const ptrdiff_t long_totals_bytes = schedule->has_long_sums ? 2 * totals_bytes : 0;
-  const ptrdiff_t bytes = nest_bytes + chunks_bytes + records_bytes + parameters_bytes + widened_bytes +
+  const ptrdiff_t bytes = nest_bytes + chunks_bytes + records_bytes + starts_bytes + parameters_bytes + widened_bytes +
                           expanded_bytes + totals_bytes + long_totals_bytes;
   char *memory = malloc(QK_LINE + schedule->threads * (sizeof(qk_workspace) + bytes));
   if (!memory) return NULL;
@@ -113,6 +114,7 @@ static void *allocate_workspaces(shared_state *shared) {
     qk_nest_place(&space->nest, schedule->matmul->chain, qk_take(&next, nest_bytes));
     space->chunks = qk_take(&next, chunks_bytes);
     space->records = qk_take(&next, records_bytes);
+    space->row_starts = starts_bytes ? qk_take(&next, starts_bytes) : NULL;
     space->parameters = qk_take(&next, parameters_bytes);
     space->widened = qk_take(&next, widened_bytes);
     space->expanded = qk_take(&next, expanded_bytes);

@@ -99,8 +99,8 @@ void qk_choose_engine(qk_schedule *schedule, const qk_backend *backend) {
   const qk_matmul *matmul = schedule->matmul;
   const qk_format *format = schedule->format;
   const bool has_odd_groups = format->varies_along_k && format->group_size % QK_OCTET;
-  schedule->is_small = is_small(matmul);
-  schedule->is_thin = !schedule->is_small && format->n <= QK_THIN_N && matmul->x.type != QK_S16;
+  schedule->is_small = is_small(matmul) && !matmul->balance;
+  schedule->is_thin = !schedule->is_small && !matmul->balance && format->n <= QK_THIN_N && matmul->x.type != QK_S16;
   schedule->constants.dequantized = has_odd_groups || schedule->is_small || schedule->is_thin;
   schedule->engine = engine_for(schedule, backend);
   schedule->has_long_sums = matmul->exact && format->k > qk_short_k(matmul->x.type);

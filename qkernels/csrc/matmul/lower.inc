@@ -183,11 +183,28 @@ QK_INLINE void convert_chunk(const qk_lowering *how, const qk_chunk *chunk, cons
   for (ptrdiff_t i = chunk->stretch.length; i < chunk->length; i++) to[i] = 0;
 }
 
+// This writes whole vectors.
+static void balance(const qk_lowering *how, const qk_stretch *stretch, const int32_t *from, int32_t *to) {
+  const char *gains = (const char *)(how->gains + stretch->start);
+  const char *means = (const char *)(how->means + stretch->start);
+  vf32 products[2] = {0};
+  for (ptrdiff_t i = 0; i < stretch->length; i += LANES) {
+    const ptrdiff_t left = stretch->length - i;
+    const vf32 x = (vf32)load_some_lanes((const char *)(from + i), QK_F32, left);
+    const vf32 sum = v_fma(x, (vf32)load_some_lanes(means + i * sizeof(float), QK_F32, left), products[0]);
+    products[0] = products[1];  // two sums take turns, so that neither waits for itself
+    products[1] = sum;
+    v_store(to + i, (vi32)(x * (vf32)load_some_lanes(gains + i * sizeof(float), QK_F32, left)));
+  }
+  *how->mean_product += v_sum_f(products[0] + products[1]);
+}
+
 QK_INLINE void lower_to_floats(kind kind, const qk_lowering *how, const qk_chunk *chunk, const char *from,
                                qk_record *record) {
   chunk_buffer buffer;
   int32_t *values = kind == FLOATS ? record->lanes : buffer.lanes;
   convert_chunk(how, chunk, from, values, true);
+  if (how->gains) balance(how, &chunk->stretch, values, values);
   if (how->scales) apply_scales(how, &chunk->stretch, (float *)values);
   if (how->needs_sums) {
     partials sums;
@@ -208,6 +225,10 @@ QK_INLINE void lower_to_integers(kind kind, const qk_lowering *how, const qk_chu
     const bool is_ready = how->type == QK_F32 && chunk->stretch.length == chunk->length;
     if (!is_ready) convert_chunk(how, chunk, from, converted.lanes, true);
     const int32_t *floats = is_ready ? (const int32_t *)from : converted.lanes;
+    if (how->gains) {
+      balance(how, &chunk->stretch, floats, converted.lanes);
+      floats = converted.lanes;
+    }
     quantize(chunk, floats, kind == BYTES ? INT8_MAX : INT16_MAX, rounded.lanes, &sums, record);
   } else {
     convert_chunk(how, chunk, from, rounded.lanes, false);

@@ -142,6 +142,7 @@ static void multiply_chunk(const qk_matmul_task *task, const qk_span *span, ptrd
       .totals = task->totals + (column - task->first_column) * sizeof(float),
       .totals_stride = task->totals_stride,
       .starts = c == 0 && span->starts_totals,
+      .row_starts = task->space->row_starts,
   };
   const bool subtracts_sums = task->column_sums && span->ends_k && c == span->count - 1 && !schedule->has_long_sums;
   if (subtracts_sums) tile.column_sums = task->column_sums + column;
@@ -152,6 +153,7 @@ static void multiply_chunk(const qk_matmul_task *task, const qk_span *span, ptrd
     band->shape.run(&tile);
     tile.x += band->height * band->count;
     tile.totals += band->height * band->count * tile.totals_stride;
+    if (tile.row_starts) tile.row_starts += band->height * band->count * QK_START_BYTES;
     tile.ahead = 0;
     tile.ahead_after_turn = 0;
   }

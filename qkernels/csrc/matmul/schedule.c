@@ -69,6 +69,8 @@ static bool cut_first_span(qk_schedule *schedule) {
   const ptrdiff_t rows = QK_MAX(1, QK_MIN(schedule->rows, FEWEST_BLOCK_ROWS));
   const ptrdiff_t fitting = schedule->tuning->lowered_bytes / (rows * (ptrdiff_t)sizeof(qk_record));
   schedule->span_capacity = QK_MAX(1, QK_MIN(qk_most_chunks(schedule), fitting));
+  if (schedule->matmul->balance)
+    schedule->span_capacity = QK_MAX(1, qk_most_chunks(schedule));  // its rows start from all of K
   schedule->chunks = malloc(schedule->span_capacity * sizeof(qk_chunk));
   if (!schedule->chunks) return false;
   schedule->chunk_count = qk_cut_span(schedule, 0, schedule->chunks);

@@ -11,6 +11,7 @@ typedef struct {
   qk_nest nest;
   qk_chunk *chunks;    // of the current span, if there are several
   qk_record *records;  // [chunk][row]
+  char *row_starts;    // NULL without a balance
   qk_parameters *parameters;
   char *widened;
   qk_expanded_sheet *expanded;

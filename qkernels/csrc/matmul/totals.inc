@@ -11,6 +11,8 @@ typedef struct {
 QK_INLINE totals find_totals(const qk_tile *tile, ptrdiff_t row, int first_vector) {
   static const vi32 zeros[MOST_VECTORS];
   char *data = tile->totals + row * tile->totals_stride + first_vector * VBYTES;
+  if (tile->starts && tile->row_starts)
+    return (totals){data, tile->totals_stride, tile->row_starts + row * QK_START_BYTES, QK_START_BYTES};
   if (tile->starts) return (totals){data, tile->totals_stride, (const char *)zeros, 0};
   return (totals){data, tile->totals_stride, data, tile->totals_stride};
 }

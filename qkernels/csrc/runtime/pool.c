@@ -113,8 +113,36 @@ static void share_tasks(ptrdiff_t tasks, int threads) {
     atomic_store_explicit(&pool.shares[i].next, tasks * i / threads, memory_order_relaxed);
     pool.shares[i].end = tasks * (i + 1) / threads;
   }
+}
+
+static _Thread_local qk_team *borrowed_team;
+
+void qk_borrow_team(qk_team *team) { borrowed_team = team; }
+
+typedef struct {
+  atomic_int arrived;
+  int threads;
+} team_members;
+
+static void work_in_team(void *argument) {
+  team_members *members = argument;
+  const uint64_t own_mode = qk_enter_default_mode();
+  take_tasks(members->arrived++, members->threads);
+  qk_restore_mode(own_mode);
+}
+
+static int run_in_pool(ptrdiff_t tasks, int threads, double nanoseconds) {
+  while (pool.workers + 1 < threads && add_worker()) continue;
+  threads = QK_MIN(threads, pool.workers + 1);
+  share_tasks(tasks, threads);
   pool.threads = threads;
   pool.round++;
+  wake_workers(threads, nanoseconds);
+  take_tasks(0, threads);
+  pool.round++;
+  for (unsigned spins = 1; pool.joined; spins++) pause_briefly(spins);
+  pool.last_finished = nanoseconds_now();
+  return threads;
 }
 
 int qk_parallel(qk_task *task, void *context, ptrdiff_t tasks, int threads, double nanoseconds) {
@@ -123,16 +151,14 @@ int qk_parallel(qk_task *task, void *context, ptrdiff_t tasks, int threads, doub
     for (ptrdiff_t index = 0; index < tasks; index++) task(context, index, 0);
     return 1;
   }
-  while (pool.workers + 1 < threads && add_worker()) continue;
-  threads = QK_MIN(threads, pool.workers + 1);
   pool.task = task;
   pool.context = context;
-  share_tasks(tasks, threads);
-  wake_workers(threads, nanoseconds);
-  take_tasks(0, threads);
-  pool.round++;
-  for (unsigned spins = 1; pool.joined; spins++) pause_briefly(spins);
-  pool.last_finished = nanoseconds_now();
+  if (borrowed_team) {
+    share_tasks(tasks, threads);
+    borrowed_team(work_in_team, &(team_members){.threads = threads}, threads, 0);
+  } else {
+    threads = run_in_pool(tasks, threads, nanoseconds);
+  }
   pool.busy = false;
   return threads;
 }
