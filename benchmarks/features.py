@@ -5,6 +5,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from cases import data, scales
 from numpy import float32 as f32
@@ -50,6 +51,18 @@ def groups() -> Iterator[Group]:
                     function, source, scales((shape[0], shape[1] // size)), group_size=size, out=out
                 )
             yield f"{function.__name__} {list(shape)}", calls
+
+
+def number_formats() -> Iterator[Group]:
+    for shape in ((128, 1024), (1024, 1024)):
+        x, out = data(shape, f32), data(shape, s8)
+        quantize = partial(qk.quantize, x, out=out)
+        calls = {name: partial(quantize, 0.02, rounding=name) for name in ("half_even", "half_away", "floor")}
+        calls["6 bits"] = partial(quantize, 0.02, code_range=(-32, 31))
+        calls["blocks of 128 x 128"] = partial(quantize, scales((shape[0] // 128, 8)), group_size=(128, 128))
+        calls["FP8"] = partial(qk.quantize, x, 0.02, out=out.view(ml_dtypes.float8_e4m3fn))
+        calls["fake_quantize"] = partial(qk.fake_quantize, x, 0.02, out=x.copy())
+        yield f"number formats {list(shape)}", calls
 
 
 def extremes() -> Iterator[Group]:
@@ -130,4 +143,14 @@ def other_conversions() -> Iterator[Group]:
         }  # fmt: skip
 
 
-FEATURES = [small_calls, broadcasts, groups, extremes, activations, other_conversions, products, packing]
+FEATURES = [
+    small_calls,
+    broadcasts,
+    groups,
+    number_formats,
+    extremes,
+    activations,
+    other_conversions,
+    products,
+    packing,
+]

@@ -13,7 +13,7 @@ from qkernels.formats._torch import from_torch
 from qkernels.fusion._fuse import fuse
 from qkernels.ops._attention import attention
 from qkernels.ops._conv import conv
-from qkernels.ops._convert import dequantize, quantize, quantize_multiplier, reorder, requantize
+from qkernels.ops._convert import dequantize, fake_quantize, quantize, quantize_multiplier, reorder, requantize
 from qkernels.ops._elementwise import binary, select, unary
 from qkernels.ops._matmul import matmul
 from qkernels.ops._pool import pool
@@ -34,11 +34,12 @@ with _contextlib.suppress(ImportError):
 __version__ = "0.1.0"
 __all__ = [
     "CpuInfo", "PackedFilters", "PackedWeights", "TraceRecord", "attention", "backends", "balance_weights", "binary",
-    "choose_qparams", "concatenate", "conv", "cpuinfo", "dequantize", "ele_qadd", "ele_qmul", "ele_qsub", "from_awq",
-    "from_gguf", "from_gptq", "from_matmul_nbits", "from_torch", "fuse", "get_backend", "get_num_threads", "layer_norm",
-    "load", "load_checkpoint", "matmul", "matmul_top_k", "pack_filters", "pack_weights", "pool", "quantize",
-    "quantize_filters", "quantize_multiplier", "quantize_weights", "reduce", "reorder", "requantize", "rms_norm",
-    "rope", "save", "select", "set_backend", "set_num_threads", "softmax", "trace", "unary",
+    "choose_qparams", "concatenate", "conv", "cpuinfo", "dequantize", "ele_qadd", "ele_qmul", "ele_qsub",
+    "fake_quantize", "from_awq", "from_gguf", "from_gptq", "from_matmul_nbits", "from_torch", "fuse", "get_backend",
+    "get_num_threads", "layer_norm", "load", "load_checkpoint", "matmul", "matmul_top_k", "pack_filters",
+    "pack_weights", "pool", "quantize", "quantize_filters", "quantize_multiplier", "quantize_weights", "reduce",
+    "reorder", "requantize", "rms_norm", "rope", "save", "select", "set_backend", "set_num_threads", "softmax", "trace",
+    "unary",
 ]  # fmt: skip
 
 _give_public_homes({name: globals()[name] for name in __all__})

@@ -50,6 +50,7 @@ CALLS = {
     "ele_qsub": lambda n: qk.ele_qsub(q, q, 1, n + 1, 2),
     "quantize": lambda n: qk.quantize(a, n + 1, q[:, :2], group_size=4),
     "dequantize": lambda n: qk.dequantize(q, n, q[0]),
+    "fake_quantize": lambda n: qk.fake_quantize(a, a[:1, :2] + n + 1, group_size=(8, 4), code_range=(-3, 3)),
     "reorder": lambda n: qk.reorder([n, 1.5], out_dtype="int8"),
     "requantize": lambda n: qk.requantize(q, n, q[0]),
     "quantize_multiplier": lambda n: qk.quantize_multiplier(scale),

@@ -10,6 +10,21 @@ f32 = np.float32
 LOW, HIGH = -(2**31), 2**31 - 1
 COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 SHIFTS = ("shl", "shr", "shr_half_up", "shr_half_away", "shr_half_even")
+SMALL_FLOATS = [
+    getattr(ml_dtypes, f"float{name}") for name in ("8_e4m3fn", "8_e5m2", "6_e2m3fn", "6_e3m2fn", "4_e2m1fn")
+]
+POWER = ml_dtypes.float8_e8m0fnu
+# In float64, where adding a half to a float32 cannot reach the next whole number by rounding.
+ROUNDINGS = {
+    "half_even": np.rint,
+    "half_away": lambda x: np.copysign(np.floor(np.abs(x) + 0.5), x),
+    "half_up": lambda x: np.floor(x + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "trunc": np.trunc,
+}
+ROUNDING_STEPS = {"round": "half_even", "round_half_away": "half_away", "round_half_up": "half_up"}
+ROUNDING_STEPS |= {name: name for name in ("floor", "ceil", "trunc")}
 quiet = np.errstate(all="ignore")
 
 
@@ -44,6 +59,10 @@ def shift(name, value, count):
 
 def fixed_point(acc, multiplier, shift, rounding="single"):
     acc, multiplier, shift = lanes(acc), lanes(multiplier), lanes(shift)
+    if rounding in ("half_even", "floor"):
+        floor, remainder = np.divmod(acc * multiplier, 1 << shift)
+        half = 1 << (shift - 1)
+        return floor + (rounding == "half_even") * ((remainder > half) | ((remainder == half) & (floor % 2 == 1)))
     nudge = {"single": 0, "double": np.where(acc >= 0, 2**30, -(2**30)), "double_up": 2**30}[rounding]
     return (acc * multiplier + (1 << (shift - 1)) + np.where(shift > 31, nudge, 0)) >> shift
 
@@ -105,8 +124,11 @@ def step(value, spelled):
         return step(step(value, ("max", operands[0])), ("min", operands[1]))
     if name == "rescale":
         return saturate(fixed_point(value, *operands))
-    if name == "round":
-        return saturate(np.rint(np.nan_to_num(value.astype(np.float64))))
+    if name in ROUNDING_STEPS:
+        return saturate(ROUNDINGS[ROUNDING_STEPS[name]](np.nan_to_num(value.astype(np.float64))))
+    if name == "wrap":
+        half = 1 << (lanes(operands[0]) - 1)
+        return np.asarray((value + half) % (2 * half) - half)
     values = [value, *map(lanes, operands)]
     if name in SHIFTS:
         return shift(name, *values)
@@ -124,16 +146,25 @@ def load(x, scale=None, zero_point=0):
     return value if value.dtype == f32 else saturate(value)
 
 
+def to_small_float(value, dtype):
+    """ml_dtypes rounds, but does not saturate."""
+    info = ml_dtypes.finfo(dtype)
+    has_nan = info.bits == 8
+    clipped = np.clip(value, f32(info.min), f32(info.max))
+    return np.asarray(clipped if has_nan else np.nan_to_num(clipped)).astype(dtype)
+
+
 @quiet
-def store(value, dtype, scale=None, zero_point=0):
+def store(value, dtype, scale=None, zero_point=0, rounding="half_even", code_range=None):
     if dtype == np.bool_:
         return np.asarray(value != 0)
-    if is_float(dtype):
-        return value.astype(f32).astype(dtype)
     if scale is not None:
         value = value.astype(f32) / np.asarray(scale).astype(f32)
-    rounded = np.rint(np.nan_to_num(np.asarray(value, np.float64))) + lanes(zero_point)
-    return np.asarray(np.clip(rounded, *limits(dtype))).astype(np.int64).astype(dtype)
+    if is_float(dtype):
+        floats = value.astype(f32)
+        return to_small_float(floats, dtype) if np.dtype(dtype).itemsize == 1 else floats.astype(dtype)
+    rounded = ROUNDINGS[rounding](np.nan_to_num(np.asarray(value, np.float64))) + lanes(zero_point)
+    return np.asarray(np.clip(rounded, *(code_range or limits(dtype)))).astype(np.int64).astype(dtype)
 
 
 def nearest_float(x, dtype):
@@ -206,6 +237,7 @@ FUNCTIONS = {
     "exp": np.exp,
     "log": np.log,
     "tanh": np.tanh,
+    "erf": np.vectorize(math.erf, otypes=[float]),
     "sigmoid": _sigmoid,
     "silu": lambda x: x * _sigmoid(x),
     "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,

@@ -13,7 +13,7 @@
 enum { QK_MAX_RANK = 64, QK_LINE = 64, QK_STREAMED_PIECE = 16 };
 
 // Name, bytes, lowest and highest value. The 64-bit types are only ever loaded, and S64 values fit int32.
-#define QK_TYPES(X) \
+#define QK_COMMON_TYPES(X) \
   X(F32, 4, 0, 0) \
   X(F16, 2, 0, 0) \
   X(BF16, 2, 0, 0) \
@@ -28,6 +28,19 @@ enum { QK_MAX_RANK = 64, QK_LINE = 64, QK_STREAMED_PIECE = 16 };
   X(S64, 8, INT32_MIN, INT32_MAX) \
   X(BOOL, 1, 0, 1)
 
+// Most kernels are compiled for each common type, but only once for all of these.
+#define QK_RARE_TYPES(X) \
+  X(S2, 1, -2, 1) \
+  X(U2, 1, 0, 3) \
+  X(E4M3, 1, 0, 0) \
+  X(E5M2, 1, 0, 0) \
+  X(E2M3, 1, 0, 0) \
+  X(E3M2, 1, 0, 0) \
+  X(E2M1, 1, 0, 0) \
+  X(E8M0, 1, 0, 0)
+
+#define QK_TYPES(X) QK_COMMON_TYPES(X) QK_RARE_TYPES(X)
+
 #define X(name, bytes, low, high) QK_##name,
 typedef enum { QK_TYPES(X) QK_NO_TYPE } qk_type;
 #undef X
@@ -38,7 +51,20 @@ typedef struct {
 
 QK_INLINE bool qk_within(qk_range inner, qk_range outer) { return inner.low >= outer.low && inner.high <= outer.high; }
 QK_INLINE qk_range qk_union(qk_range a, qk_range b) { return (qk_range){QK_MIN(a.low, b.low), QK_MAX(a.high, b.high)}; }
-QK_INLINE bool qk_is_float(qk_type type) { return type <= QK_F64; }
+QK_INLINE bool qk_is_rare(qk_type type) { return type > QK_BOOL && type < QK_NO_TYPE; }
+QK_INLINE bool qk_is_small_float(qk_type type) { return type >= QK_E4M3 && type <= QK_E8M0; }
+QK_INLINE bool qk_is_float(qk_type type) { return type <= QK_F64 || qk_is_small_float(type); }
+
+// An integer that uses only the low bits of its byte.
+QK_INLINE bool qk_is_part_byte(qk_type type) {
+  return type == QK_S4 || type == QK_U4 || type == QK_S2 || type == QK_U2;
+}
+
+// Tells the compiler that it need not provide for the common types.
+QK_INLINE qk_type qk_known_rare(qk_type type) {
+  if (!qk_is_rare(type)) __builtin_unreachable();
+  return type;
+}
 
 QK_INLINE int qk_size(qk_type type) {
 #define X(name, bytes, low, high) bytes,

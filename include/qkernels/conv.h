@@ -40,6 +40,7 @@ typedef struct {
   const int32_t *x_zero_points;
   const float *x_scales;
   bool varies_by_image;
+  bool wraps;            // an integer sum keeps its low 32 bits, and does not saturate
   bool lowers;           // x holds floats, which are to be divided by `x_scales` and rounded to int8
   qk_array bias;         // native int32, in the units of the sum; absent without data
   int64_t largest_bias;  // in magnitude

@@ -11,7 +11,7 @@
   X(run) X(prepare) X(prepared_bytes) X(run_prepared) X(free_prepared) \
   X(graph_init) X(graph_release) X(graph_slot) X(graph_node) X(graph_array) X(graph_integer) X(graph_real) \
   X(graph_apply) X(graph_select) X(graph_rescale) X(graph_dequantize) X(graph_prepare_cast) X(graph_convert) \
-  X(graph_narrow) X(graph_store) X(graph_compile) X(graph_only_converts) X(graph_only_copies) \
+  X(graph_quantize) X(graph_narrow) X(graph_store) X(graph_compile) X(graph_only_converts) X(graph_only_copies) \
   X(lay_out) X(move_field) X(run_matmul) X(run_rows) X(run_attention) \
   X(lay_out_filters) X(write_lines) X(run_conv) X(borrow_team)
 

@@ -63,9 +63,15 @@ typedef enum {
   QK_FROM_SHORT_CODEBOOK,  // likewise, if bfloat16 holds its entries
   QK_FROM_FLOAT16,
   QK_FROM_BFLOAT16,
+  QK_FROM_E4M3,
+  QK_FROM_E5M2,
   QK_FROM_EXPANDED,
   QK_SOURCES,
 } qk_source;
+
+// Engines read an 8-bit float by moving its bits into a float16. For E4M3 that gives a value this many times too small,
+// which the scales make up for.
+enum { QK_E4M3_UNIT = 256 };
 
 // The weights of a chunk as the lanes that an engine multiplies, for when many rows will share them.
 typedef struct {

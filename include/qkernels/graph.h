@@ -16,6 +16,7 @@ extern const qk_step_info qk_steps[QK_STEP_COUNT];
 enum { QK_PUBLIC_STEP_COUNT = QK_STEP_flip };
 
 QK_INLINE bool qk_is_comparison(qk_step step) { return step >= QK_STEP_eq && step <= QK_STEP_ge; }
+QK_INLINE bool qk_is_rounding(qk_step step) { return step >= QK_STEP_round && step <= QK_STEP_trunc; }
 
 // Takes the range of an integer value through a step. Returns the cheapest step that is right for those ranges.
 qk_step qk_bound_step(qk_step step, qk_range *value, qk_range operand);
@@ -74,15 +75,17 @@ qk_value qk_graph_real(qk_graph *graph, double value);
 // The caller has checked that the step suits the types. Operands, scales and zero points may be QK_NO_VALUE.
 qk_value qk_graph_apply(qk_graph *graph, qk_step step, qk_value value, qk_value operand);
 qk_value qk_graph_select(qk_graph *graph, qk_value condition, qk_value chosen, qk_value other);
-// `rounding` counts single, double and double_up from 0.
-qk_value qk_graph_rescale(qk_graph *graph, qk_value value, int rounding, qk_value multiplier, qk_value shift,
-                          qk_value zero_point);
+qk_value qk_graph_rescale(qk_graph *graph, qk_value value, qk_fixed_rounding rounding, qk_value multiplier,
+                          qk_value shift, qk_value zero_point);
 
 qk_value qk_graph_dequantize(qk_graph *graph, qk_value value, qk_value scale, qk_value zero_point);
 // For an operand that is only stored: it is then rounded just once, from its own type.
 qk_value qk_graph_prepare_cast(qk_graph *graph, qk_value value, qk_type type);
 // All that storing does to a value, short of narrowing its lanes.
 qk_value qk_graph_convert(qk_graph *graph, qk_value value, qk_type type, qk_value scale, qk_value zero_point);
+// Likewise for an integer type, with any rounding and range.
+qk_value qk_graph_quantize(qk_graph *graph, qk_value value, qk_type type, qk_value scale, qk_value zero_point,
+                           qk_code_rule rule);
 // These two take a value that has been converted. The first gives what storing it and loading it again would.
 qk_value qk_graph_narrow(qk_graph *graph, qk_value value, qk_type type);
 void qk_graph_store(qk_graph *graph, int slot, qk_value value);
@@ -90,7 +93,8 @@ void qk_graph_store(qk_graph *graph, int slot, qk_value value);
 // Gives the job its program and kernel, once it has its shape and all its stores. Returns the kernel's name.
 const char *qk_graph_compile(qk_graph *graph, const qk_backend *backend);
 // Tells a compiled graph that it does no more than convert slot 1 with these parameters.
-void qk_graph_only_converts(qk_graph *graph, const qk_backend *backend, qk_value scale, qk_value zero_point);
+void qk_graph_only_converts(qk_graph *graph, const qk_backend *backend, qk_value scale, qk_value zero_point,
+                            qk_code_rule rule);
 // Whether the graph only stores this value to slot 0, which has the same type.
 bool qk_graph_only_copies(const qk_graph *graph, qk_value value);
 

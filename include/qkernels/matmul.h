@@ -36,6 +36,7 @@ typedef struct {
   qk_compute compute;
   bool has_columns;  // the result has an axis for N
   bool exact;        // the product is the integer sum, without scales
+  bool wraps;        // that sum keeps its low 32 bits, and does not saturate
   // Past `qk_short_k` the driver finishes an exact sum itself, in 64 bits: it adds this int32 bias, and gives
   // the chain an int32 or a float32, as the product's slot asks.
   qk_array long_bias;

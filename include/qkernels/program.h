@@ -36,6 +36,12 @@ _Static_assert(QK_OP_LOAD < 255, "a key has a byte for each step");
 
 QK_INLINE bool qk_is_store(int opcode) { return opcode >= QK_OP_STORE && opcode < QK_OP_KEEP; }
 
+// That of a load or a fetch, and else QK_NO_TYPE.
+QK_INLINE qk_type qk_type_read_by(int opcode) {
+  if (opcode < QK_OP_LOAD || opcode >= QK_OP_STORE) return QK_NO_TYPE;
+  return (qk_type)(opcode - (opcode < QK_OP_FETCH ? QK_OP_LOAD : QK_OP_FETCH));
+}
+
 // A slot names an operand of the job or, counting on from those, a constant of the program. From QK_TEMPORARY up, it
 // names one block of 32-bit lanes in the kernel. An instruction that has no operand has QK_NO_SLOT.
 enum { QK_NO_SLOT = 0, QK_TEMPORARY = 1 << 15 };
@@ -81,10 +87,19 @@ typedef struct {
   uint8_t load_size, store_size;      // of an element
 } qk_fused;
 
+// How a float becomes an integer code.
+typedef struct {
+  qk_rounding rounding;
+  qk_range codes;
+} qk_code_rule;
+
+QK_INLINE qk_code_rule qk_plain_rule(qk_type type) { return (qk_code_rule){QK_HALF_EVEN, qk_type_range(type)}; }
+
 // A program that only quantizes to, or dequantizes from, a type of one byte.
 typedef struct {
   uint8_t source, scale, zero_point;  // slots
   qk_type from, to, scale_type, zero_point_type;
+  qk_code_rule rule;
 } qk_groups;
 
 // A program from one byte to another, whose other operands may be constant along a row.

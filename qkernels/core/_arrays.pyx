@@ -2,9 +2,9 @@
 
 from libc.stdint cimport INT64_MAX, INT64_MIN
 
-from qkernels.core._c cimport (QK_BF16, QK_BOOL, QK_F16, QK_F32, QK_F64, QK_LINE, QK_MAX_RANK, QK_S16, QK_S32, QK_S4,
-                               QK_S64, QK_S8, QK_U16, QK_U4, QK_U8, qk_align, qk_job_init, qk_job_size, qk_scan,
-                               qk_size, qk_stride)
+from qkernels.core._c cimport (QK_BF16, QK_BOOL, QK_E2M1, QK_E2M3, QK_E3M2, QK_E4M3, QK_E5M2, QK_E8M0, QK_F16, QK_F32,
+                               QK_F64, QK_LINE, QK_MAX_RANK, QK_S16, QK_S2, QK_S32, QK_S4, QK_S64, QK_S8, QK_U16, QK_U2,
+                               QK_U4, QK_U8, qk_align, qk_job_init, qk_job_size, qk_scan, qk_size, qk_stride)
 from qkernels.core._runtime cimport core
 
 import operator
@@ -25,9 +25,11 @@ cdef extern from "numpy/arrayobject.h":
 cdef dict NAMES = {
     QK_F32: "float32", QK_F16: "float16", QK_BF16: "bfloat16", QK_F64: "float64", QK_S8: "int8", QK_U8: "uint8",
     QK_S16: "int16", QK_U16: "uint16", QK_S4: "int4", QK_U4: "uint4", QK_S32: "int32", QK_S64: "int64", QK_BOOL: "bool",
+    QK_S2: "int2", QK_U2: "uint2", QK_E4M3: "float8_e4m3fn", QK_E5M2: "float8_e5m2", QK_E2M3: "float6_e2m3fn",
+    QK_E3M2: "float6_e3m2fn", QK_E2M1: "float4_e2m1fn", QK_E8M0: "float8_e8m0fnu",
 }
-cdef dict ML_DTYPES = {"bfloat16": QK_BF16, "int4": QK_S4, "uint4": QK_U4}
-cdef str RESULT_NAMES = "float32, float16, bfloat16, int8, uint8, int16, uint16, int32, int4, uint4 or bool"
+cdef dict BY_NAME = {name: element for element, name in NAMES.items()} | {"uint32": QK_S32, "uint64": QK_S64}
+cdef str RESULT_NAMES = "one of " + ", ".join([name for name in NAMES.values() if not name.endswith("64")])
 cdef list dtypes = [None] * QK_NO_TYPE
 cdef dict registered_types = {}
 
@@ -36,8 +38,7 @@ cdef qk_type[32] BY_NUMBER
 for number in range(32):
     BY_NUMBER[number] = QK_NO_TYPE
 for code in "?bBhHiIlLqQefd":
-    by_name = {name: element for element, name in NAMES.items()} | {"uint32": QK_S32, "uint64": QK_S64}
-    BY_NUMBER[<int>np.dtype(code).num] = by_name[np.dtype(code).name]
+    BY_NUMBER[<int>np.dtype(code).num] = BY_NAME[np.dtype(code).name]
 
 
 cdef str type_name(qk_type element):
@@ -57,14 +58,14 @@ cdef qk_type find_type(cnp.dtype dtype) except? QK_NO_TYPE:
         return BY_NUMBER[dtype.type_num]
     found = registered_types.get(dtype.type_num)
     if found is None:
-        found = registered_types[dtype.type_num] = ML_DTYPES.get(dtype.name, QK_NO_TYPE)
+        found = registered_types[dtype.type_num] = BY_NAME.get(dtype.name, QK_NO_TYPE)
     return found
 
 
 cdef qk_type element_type(cnp.dtype dtype, str name) except QK_NO_TYPE:
     cdef qk_type element = find_type(dtype)
     if element == QK_NO_TYPE:
-        raise TypeError(f"{name} has dtype {dtype}; it must be float64, a wider integer, {RESULT_NAMES}")
+        raise TypeError(f"{name} has dtype {dtype}; it must be float64, a wider integer, or {RESULT_NAMES}")
     return element
 
 

@@ -6,7 +6,8 @@ cdef extern from "qkernels/array.h" nogil:
     enum:
         QK_MAX_RANK, QK_LINE
     ctypedef enum qk_type:
-        QK_F32, QK_F16, QK_BF16, QK_F64, QK_S8, QK_U8, QK_S16, QK_U16, QK_S4, QK_U4, QK_S32, QK_S64, QK_BOOL, QK_NO_TYPE
+        QK_F32, QK_F16, QK_BF16, QK_F64, QK_S8, QK_U8, QK_S16, QK_U16, QK_S4, QK_U4, QK_S32, QK_S64, QK_BOOL
+        QK_S2, QK_U2, QK_E4M3, QK_E5M2, QK_E2M3, QK_E3M2, QK_E2M1, QK_E8M0, QK_NO_TYPE
     ctypedef struct qk_range:
         int64_t low, high
     ctypedef struct qk_array:
@@ -17,6 +18,8 @@ cdef extern from "qkernels/array.h" nogil:
         qk_type type
         bint swapped, grouped
     bint qk_is_float(qk_type)
+    bint qk_is_small_float(qk_type)
+    bint qk_is_part_byte(qk_type)
     int qk_size(qk_type)
     qk_range qk_type_range(qk_type)
     bint qk_within(qk_range inner, qk_range outer)
@@ -72,11 +75,21 @@ cdef extern from "qkernels/graph.h" nogil:
     ctypedef enum qk_step:
         QK_STEP_add, QK_STEP_sub, QK_STEP_mul, QK_STEP_div, QK_STEP_min, QK_STEP_max, QK_STEP_neg, QK_STEP_round
         QK_STEP_and, QK_STEP_or, QK_STEP_xor, QK_STEP_shl, QK_STEP_shr, QK_STEP_add_to_float, QK_STEP_flip
+        QK_STEP_wrap, QK_STEP_add_wrapped
+    ctypedef enum qk_rounding:
+        QK_HALF_EVEN
+    ctypedef enum qk_fixed_rounding:
+        QK_SINGLE
+    ctypedef struct qk_code_rule:
+        qk_rounding rounding
+        qk_range codes
+    qk_code_rule qk_plain_rule(qk_type)
     ctypedef struct qk_step_info:
         const char *name
         int operands
         bint on_integers, on_floats
     bint qk_is_comparison(qk_step)
+    bint qk_is_rounding(qk_step)
     ctypedef union qk_constant:
         int32_t integer
         float real
@@ -131,6 +144,8 @@ cdef extern from "qkernels/binary.h" nogil:
         const qk_named_loop *all
 
 cdef extern from "qkernels/reduce.h" nogil:
+    ctypedef enum qk_fit:
+        QK_ASYMMETRIC, QK_SYMMETRIC, QK_POWER_OF_TWO
     ctypedef struct qk_scan:
         qk_type type
         qk_range range
@@ -141,7 +156,7 @@ cdef extern from "qkernels/reduce.h" nogil:
     ctypedef struct qk_reduce_kernels:
         qk_kernel *scan
         qk_kernel *extremes
-        bint (*fit_ranges)(const qk_extremes *, qk_type code, qk_range codes, bint symmetric, float *scales,
+        bint (*fit_ranges)(const qk_extremes *, qk_type code, qk_range codes, qk_fit, float *scales,
                            char *zero_points) noexcept
 
 cdef extern from "qkernels/tuning.h" nogil:
@@ -221,7 +236,7 @@ cdef extern from "qkernels/matmul.h" nogil:
     ctypedef struct qk_matmul:
         qk_weights weights
         qk_array x, x_zero_point, x_scales, long_bias
-        bint has_columns, exact, only_copies
+        bint has_columns, exact, wraps, only_copies
         const float *balance
         qk_compute compute
         int ndim
@@ -256,7 +271,7 @@ cdef extern from "qkernels/conv.h" nogil:
         qk_array x, bias
         const int32_t *x_zero_points
         const float *x_scales
-        bint varies_by_image, lowers
+        bint varies_by_image, wraps, lowers
         int64_t largest_bias
         const qk_graph *graph
     ctypedef struct qk_conv_engine:
@@ -292,7 +307,7 @@ cdef extern from "qkernels/core.h" nogil:
         qk_value (*graph_real)(qk_graph *, double) noexcept nogil
         qk_value (*graph_apply)(qk_graph *, qk_step, qk_value, qk_value operand) noexcept nogil
         qk_value (*graph_select)(qk_graph *, qk_value condition, qk_value chosen, qk_value other) noexcept nogil
-        qk_value (*graph_rescale)(qk_graph *, qk_value, int rounding, qk_value multiplier, qk_value shift,
+        qk_value (*graph_rescale)(qk_graph *, qk_value, qk_fixed_rounding, qk_value multiplier, qk_value shift,
                                   qk_value zero_point) noexcept nogil
         qk_value (*graph_dequantize)(qk_graph *, qk_value, qk_value scale, qk_value zero_point) noexcept nogil
         qk_value (*graph_prepare_cast)(qk_graph *, qk_value, qk_type) noexcept nogil
@@ -300,7 +315,10 @@ cdef extern from "qkernels/core.h" nogil:
         qk_value (*graph_narrow)(qk_graph *, qk_value, qk_type) noexcept nogil
         void (*graph_store)(qk_graph *, int slot, qk_value) noexcept nogil
         const char *(*graph_compile)(qk_graph *, const qk_backend *) noexcept nogil
-        void (*graph_only_converts)(qk_graph *, const qk_backend *, qk_value scale, qk_value zero_point) noexcept nogil
+        void (*graph_only_converts)(qk_graph *, const qk_backend *, qk_value scale, qk_value zero_point,
+                                    qk_code_rule) noexcept nogil
+        qk_value (*graph_quantize)(qk_graph *, qk_value, qk_type, qk_value scale, qk_value zero_point,
+                                   qk_code_rule) noexcept nogil
         bint (*graph_only_copies)(const qk_graph *, qk_value) noexcept nogil
         int (*run_rows)(const qk_runtime *, const qk_rows_job *) noexcept nogil
         qk_attention_report (*run_attention)(const qk_runtime *, const qk_attention *) noexcept nogil

@@ -7,9 +7,9 @@ from libc.stdint cimport INT32_MAX
 from qkernels.core cimport _parameters as parameters
 from qkernels.core._arrays cimport scan
 from qkernels.core._c cimport (QK_BOOL, QK_NO_TYPE, QK_NO_VALUE, QK_PUBLIC_STEP_COUNT, QK_STEP_and, QK_STEP_max,
-                               QK_STEP_min, QK_STEP_mul, QK_STEP_or, QK_STEP_round, QK_STEP_shl, QK_STEP_shr,
-                               QK_STEP_xor, qk_array, qk_array_of, qk_is_comparison, qk_is_constant, qk_range, qk_size,
-                               qk_type, qk_union)
+                               QK_STEP_min, QK_STEP_mul, QK_STEP_or, QK_STEP_shl, QK_STEP_shr, QK_STEP_wrap,
+                               QK_STEP_xor, QK_U16, QK_U2, QK_U4, QK_U8, qk_array, qk_array_of, qk_fixed_rounding,
+                               qk_is_comparison, qk_is_constant, qk_is_rounding, qk_range, qk_size, qk_type, qk_union)
 from qkernels.core._call cimport is_float, range_of, slot_of, tensor_type
 from qkernels.core._expression cimport Expression
 from qkernels.core._runtime cimport core
@@ -20,7 +20,8 @@ cdef enum:
     MOST_POST_OPS = 32
 
 cdef dict STEPS = {core.steps[step].name.decode(): step for step in range(QK_PUBLIC_STEP_COUNT)}
-cdef tuple ROUNDINGS = ("single", "double", "double_up")  # in the order of their steps
+cdef tuple ROUNDINGS = ("single", "double", "double_up", "half_even", "floor")  # in the order of qk_fixed_rounding
+cdef unsigned UNSIGNED_TYPES = 1 << QK_U8 | 1 << QK_U16 | 1 << QK_U4 | 1 << QK_U2
 cdef tuple POST_OP_NAMES = tuple([f"post_ops[{index}]" for index in range(MOST_POST_OPS)])
 
 
@@ -79,6 +80,26 @@ cdef void note_bit_pattern(Call call, qk_value value) noexcept:
         call.last_patterns = qk_union(call.last_patterns, range_of(call, value))
 
 
+cdef int prepare_wrap(Call call, qk_value bits) except -1:
+    if qk_array_of(call.graph, bits):
+        if call.is_captured:
+            raise TypeError("within a fused function, the bits of wrap must be a Python integer")
+        call.graph.nodes[bits].range = scan(&call.runtime, qk_array_of(call.graph, bits))
+        call.is_unread[slot_of(call, bits)] = False
+    cdef qk_range widths = range_of(call, bits)
+    if widths.low < 1 or widths.high > 32:
+        raise ValueError(f"wrap is given {widths.low if widths.low < 1 else widths.high} bits; it takes from 1 to 32")
+    call.widened |= (call.types_seen & UNSIGNED_TYPES) != 0  # the result is signed
+    return 0
+
+
+cdef bint starts_with_wrap(post_ops) except -1:
+    if not isinstance(post_ops, (tuple, list)) or not post_ops:
+        return False
+    first = post_ops[0]
+    return isinstance(first, (tuple, list)) and len(first) and isinstance(first[0], str) and first[0] == "wrap"
+
+
 cdef int apply(Call call, qk_step step, qk_value operand) except -1:
     if is_no_bound(call, step, operand):
         return 0
@@ -89,6 +110,8 @@ cdef int apply(Call call, qk_step step, qk_value operand) except -1:
         note_bit_pattern(call, call.value)
     if (has_floats or is_float(call, operand)) and not core.steps[<int>step].on_floats:
         require_integers(call, core.steps[<int>step].name.decode(), operand)
+    if step == QK_STEP_wrap:
+        prepare_wrap(call, operand)
     cdef qk_array *array = NULL if call.is_captured else qk_array_of(call.graph, operand)
     if array and step in (QK_STEP_shl, QK_STEP_shr) and is_short_vector(array):
         call.graph.nodes[operand].range = scan(&call.runtime, array)  # plain counts need no saturation
@@ -97,7 +120,7 @@ cdef int apply(Call call, qk_step step, qk_value operand) except -1:
     cdef bint must_stay = qk_is_comparison(step) and has_floats != is_float(call, operand)
     if array and not must_stay and (has_floats or not stays_narrow(step)):
         call.prefer_lanes(operand, has_floats)
-    call.widened |= step == QK_STEP_round and has_floats
+    call.widened |= qk_is_rounding(step) and has_floats
     call.compared = qk_is_comparison(step)
     call.value = core.graph_apply(call.graph, step, call.value, operand)
     return 0
@@ -116,7 +139,8 @@ cdef int rescale(Call call, qk_value multiplier, qk_value shift, qk_value zero_p
     call.last_patterns = qk_range(0, 0)
     call.prefer_lanes(multiplier, False)
     call.prefer_lanes(shift, False)
-    call.value = core.graph_rescale(call.graph, call.value, ROUNDINGS.index(rounding), multiplier, shift, zero_point)
+    cdef int index = ROUNDINGS.index(rounding)
+    call.value = core.graph_rescale(call.graph, call.value, <qk_fixed_rounding>index, multiplier, shift, zero_point)
     return 0
 
 

@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Buffer
 from contextlib import suppress
-from typing import Any
+from functools import cache
+from typing import Any, cast
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -11,7 +12,9 @@ from numpy.typing import NDArray
 
 type Array = NDArray[Any]
 
-ML_DTYPES = ("bfloat16", "int4", "uint4")
+PART_BYTES = ("int4", "uint4", "int2", "uint2")
+SMALL_FLOATS = ("float8_e4m3fn", "float8_e5m2", "float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn", "float8_e8m0fnu")
+ML_DTYPES = ("bfloat16", *PART_BYTES, *SMALL_FLOATS)
 
 # This lets us read a bfloat16 tensor where ml_dtypes is not installed.
 BFLOAT16_BITS = np.dtype([("bfloat16", np.uint16)])
@@ -51,15 +54,26 @@ def is_array_like(x: object) -> bool:
     return hasattr(type(x), "__array__") or hasattr(type(x), "__dlpack__")
 
 
+@cache
+def _dtype_that_numpy_lacks(torch_dtype: Any) -> np.dtype[Any] | None:
+    name = str(torch_dtype).removeprefix("torch.")
+    if name == "bfloat16":
+        return BFLOAT16_BITS
+    return named_dtype(name) if name in ML_DTYPES else None
+
+
 def _tensor_view(tensor: Any, name: str) -> Array:
     if tensor.is_quantized:
         raise TypeError(f"{name} is a quantized tensor; qkernels.from_torch gives its codes and parameters")
-    torch, tensor = sys.modules["torch"], tensor.detach()
+    torch = sys.modules["torch"]
+    tensor = tensor.detach()
+    dtype = _dtype_that_numpy_lacks(tensor.dtype)
     try:
-        view: Array = (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+        if dtype is None:
+            return cast("Array", tensor.numpy())
+        return cast("Array", tensor.view(torch.int16 if dtype.itemsize == 2 else torch.uint8).numpy()).view(dtype)
     except (TypeError, RuntimeError) as error:
         raise TypeError(f"{name} must be a dense CPU tensor of a supported dtype: {error}") from None
-    return view.view(BFLOAT16_BITS) if tensor.dtype == torch.bfloat16 else view
 
 
 def _from_dlpack(x: Any, name: str) -> Array:

@@ -6,7 +6,7 @@ from libc.stdint cimport INT32_MAX
 
 from qkernels.core._arrays cimport as_array, as_index, as_tuple, element_type, integer_range, scan, type_name
 from qkernels.core._c cimport (QK_NO_TYPE, QK_NO_VALUE, qk_array, qk_array_of, qk_ceil_div, qk_constant, qk_is_constant,
-                               qk_is_float, qk_job, qk_type_range)
+                               qk_is_float, qk_is_small_float, qk_job, qk_type_range)
 from qkernels.core._call cimport Frame, Observer, begin, is_single, range_of, slot_of
 from qkernels.core._runtime cimport core
 
@@ -191,6 +191,11 @@ cdef qk_value zero_point(Call call, x, str name, qk_type tensor) except -1:
     """Returns QK_NO_VALUE if all are 0."""
     if type(x) is int and not x:
         return QK_NO_VALUE
+    if qk_is_small_float(tensor) and qk_is_float(element_type(as_array(x, name).descr, name)):
+        if call.stands_in(as_array(x, name)):
+            (<Observer>call.observer).check_later(as_array(x, name), ("check_zeros", name))
+        check_zeros(x, name)
+        return QK_NO_VALUE
     if REASONS[tensor] is None:
         REASONS[tensor] = f" for a tensor of {type_name(tensor)}"
     cdef qk_range allowed = qk_type_range(tensor)
@@ -202,10 +207,20 @@ cdef qk_range checked_code_range(code_range, qk_type code) except *:
     cdef qk_range whole = qk_type_range(code)
     if code_range is None:
         return whole
-    if not isinstance(code_range, (tuple, list, cnp.ndarray)) or np.shape(code_range) != (2,):
+    if qk_is_float(code):
+        raise TypeError(f"code_range needs integer codes, but their dtype is {type_name(code)}")
+    if not isinstance(code_range, (tuple, list, cnp.ndarray)) or len(code_range) != 2:
         raise TypeError(f"code_range is {code_range!r}; it must be a pair of integers, (low, high)")
-    low = as_index(code_range[0], "code_range[0]", whole.low, whole.high - 2)
-    return qk_range(low, as_index(code_range[1], "code_range[1]", low + 2, whole.high))
+    low = as_index(code_range[0], "code_range[0]", whole.low, whole.high - 1)
+    return qk_range(low, as_index(code_range[1], "code_range[1]", low + 1, whole.high))
+
+
+def check_zeros(x, str name):
+    """ONNX and choose_qparams give float codes a zero point of their own type."""
+    values = distinct_values(as_array(x, name))
+    may_hold_others = values.itemsize > 1 or np.count_nonzero(values.view(np.uint8))
+    if may_hold_others and values.astype(np.float64).any():
+        raise ValueError(f"{name} holds a value other than 0; with float codes it must be 0")
 
 
 # The same checks on their own, for the arrays of a fused function.

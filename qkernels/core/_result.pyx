@@ -8,8 +8,9 @@ from qkernels.core._arrays cimport (as_array, as_dtype, as_tuple, check_writable
                                     may_share_memory, new_array, redirect_to_copy, result_type, type_dtype, type_name,
                                     wrong_shape)
 from qkernels.core._c cimport (QK_BOOL, QK_NO_TYPE, QK_NO_VALUE, QK_S16, QK_S32, QK_S64, QK_S8, QK_STEP_flip,
-                               QK_STEP_xor, QK_U16, QK_U8, qk_array_of, qk_graph, qk_is_float, qk_is_result, qk_job,
-                               qk_job_size, qk_range, qk_size, qk_type, qk_type_range, qk_union, qk_within)
+                               QK_STEP_xor, QK_U16, QK_U8, qk_array_of, qk_graph, qk_is_float, qk_is_result,
+                               qk_is_small_float, qk_job, qk_job_size, qk_range, qk_size, qk_type_range, qk_union,
+                               qk_within)
 from qkernels.core._call cimport is_float, range_of, tensor_type
 from qkernels.core._runtime cimport core
 
@@ -150,7 +151,7 @@ cdef qk_type quantized_type(Call call, zero_point, str name) except QK_NO_TYPE:
     if type(zero_point) is not int:
         zero_point = as_array(zero_point, name)
         element = element_type(zero_point.dtype, name)
-        if is_code(element):
+        if is_code(element) or qk_is_small_float(element):
             return element
     if is_code(call.first_type):
         return call.first_type
@@ -184,12 +185,13 @@ cdef Scaling choose_result(Call call, out, out_dtype, Default default, scale, ze
             check_bit_patterns(call, element)
         dtype = type_dtype(element)
 
-    cdef bint holds_codes = element != QK_BOOL and not qk_is_float(element)
+    cdef bint holds_codes = qk_is_small_float(element) or (element != QK_BOOL and not qk_is_float(element))
     cdef bint shifted = (not holds_codes and zero_point is not ZERO
                          and distinct_values(as_array(zero_point, zero_point_name)).any())
     if not holds_codes and (default == QUANTIZED or shifted):
         subject = zero_point_name if shifted else call.op if scale_name is None else scale_name
-        raise TypeError(f"{subject} needs an integer result, but its dtype is {type_name(element)}; set out_dtype")
+        raise TypeError(f"{subject} needs an integer result, or a float of at most 8 bits, but its dtype is "
+                        f"{type_name(element)}; set out_dtype")
     if default == DEQUANTIZED and not qk_is_float(element):
         raise TypeError(f"{call.op} needs a float result, but out or out_dtype is {type_name(element)}")
     cdef Scaling slots = Scaling(QK_NO_VALUE, parameters.zero_point(call, zero_point, zero_point_name, element))

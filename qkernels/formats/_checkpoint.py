@@ -1,5 +1,6 @@
 """load_checkpoint: the tensors of a whole model."""
 
+import itertools
 import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -28,6 +29,8 @@ _METHODS: dict[str, Callable[[Config], Method]] = {
     "awq": _methods.awq,
     "bitsandbytes": _methods.bitsandbytes,
     "compressed-tensors": compressed_tensors,
+    "fp8": _methods.fp8,
+    "mxfp4": _methods.mxfp4,
 }
 # What a configuration of the wrong form makes Python raise, wherever it is looked at.
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, OverflowError, RecursionError)
@@ -58,12 +61,14 @@ def _read_layer(method: Method, layer: Layer) -> PackedWeights:
 
 def _read_stored(unclaimed: dict[str, Stored], method: Method | None, progress: Progress) -> Tensors:
     layers = {}
-    for name in unclaimed:
-        if method and f".{name}".endswith(f".{method.marker}"):
-            prefix = name.removesuffix(method.marker)
-            layers[f"{prefix}weight"] = partial(_read_layer, method, Layer(prefix, unclaimed))
-    if method and not layers:
-        raise ValueError(f"its configuration says that it is quantized, but no tensor's name ends in {method.marker}")
+    if method:
+        for name, (marker, ending) in itertools.product(unclaimed, method.markers.items()):
+            if name.endswith(marker):
+                prefix = name.removesuffix(marker)
+                layers[prefix + ending] = partial(_read_layer, method, Layer(prefix, unclaimed))
+        if not layers:
+            markers = " or ".join(method.markers)
+            raise ValueError(f"its configuration says that it is quantized, but no tensor's name ends in {markers}")
     tensors: Tensors = {}
     for name in progress([*layers, *unclaimed]):  # the layers come first, and claim their tensors
         if name in layers and name not in tensors:

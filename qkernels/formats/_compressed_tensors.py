@@ -8,11 +8,23 @@ import numpy as np
 
 from qkernels.core._interop import Array
 from qkernels.formats._bits import unpack_rows
-from qkernels.formats._layer import Config, Layer, Method, group_size_of, positive, require, spread_over_columns
+from qkernels.formats._layer import (
+    Config,
+    Layer,
+    Method,
+    as_powers,
+    float4_codes,
+    group_size_of,
+    positive,
+    require,
+    spread_over_columns,
+)
+from qkernels.weights._fields import Factored
 from qkernels.weights._pack_weights import pack_weights
 from qkernels.weights._weights import PackedWeights
 
-_FORMATS = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision")
+_FORMATS: tuple[str, ...] = ("pack-quantized", "int-quantized", "naive-quantized", "mixed-precision", "float-quantized")
+_FORMATS += ("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized")
 _WORD_BITS = 32
 
 
@@ -36,10 +48,25 @@ def _group_index(layer: Layer) -> Array | None:
     return None if index is None or (index < 0).all() else index  # -1 stands for the usual order
 
 
+def _read_float4(layer: Layer, scale: Array) -> PackedWeights:
+    """NVFP4 has a global scale, which divides."""
+    codes = float4_codes(layer.take("weight_packed", 2))
+    by_group: Any = scale.T
+    if (divisor := layer.take_if_there("weight_global_scale")) is not None:
+        if divisor.size != 1 or not divisor.item():
+            raise ValueError("its weight_global_scale must be one number other than 0")
+        factor = np.float32(1 / divisor.item())
+        is_e4m3 = scale.dtype.name == "float8_e4m3fn"
+        by_group = Factored(factor, scale.T.view(np.uint8), "e4m3") if is_e4m3 else scale.T.astype(np.float32) * factor
+    return pack_weights(codes, by_group, group_size=group_size_of(len(codes), scale.shape[-1], None))
+
+
 def _read_layer(schemes: list[Config], layer: Layer) -> PackedWeights:
-    scale = np.atleast_2d(layer.take("weight_scale").T).T
+    scale = as_powers(np.atleast_2d(layer.take("weight_scale").T).T)
     zeros: Any = layer.take_if_there("weight_zero_point")
     shape = layer.take_if_there("weight_shape")
+    if layer.has("weight_packed") and layer.dtype_of("weight_packed") == np.uint8:
+        return _read_float4(layer, scale)
     if layer.has("weight_packed"):
         words = layer.take("weight_packed", 2)
         if words.dtype != np.int32 or shape is None or shape.shape != (2,) or shape[0] != len(words):
@@ -57,8 +84,8 @@ def _read_layer(schemes: list[Config], layer: Layer) -> PackedWeights:
     else:
         codes = layer.take("weight", 2)
         n, k = codes.shape
-        if codes.dtype != np.int8:
-            raise ValueError(f"its weight has dtype {codes.dtype}, though it has a weight_scale; it must be int8")
+        if codes.dtype != np.int8 and not codes.dtype.name.startswith("float8_"):
+            raise ValueError(f"its weight has dtype {codes.dtype}, and a weight_scale; it must be int8 or float8")
         scheme = _fitting_scheme(schemes, k, scale.shape[-1], None)
         bits = 8
     block_rows, block_size = scheme.get("block_structure") or (1, scheme.get("group_size"))
@@ -80,4 +107,4 @@ def compressed_tensors(config: Config) -> Method:
     for group in groups:
         require(group, "format", None, *_FORMATS)
     schemes = [group["weights"] for group in groups if group.get("weights")]
-    return Method("weight_scale", partial(_read_layer, schemes))
+    return Method({"weight_scale": "weight"}, partial(_read_layer, schemes))

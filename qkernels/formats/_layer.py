@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from qkernels.core._interop import Array
+from qkernels.core._interop import Array, named_dtype
+from qkernels.formats._bits import unpack_rows
 from qkernels.formats._blocks import Stored
 from qkernels.weights._weights import PackedWeights
 
@@ -21,6 +22,9 @@ class Layer:
 
     def has(self, suffix: str) -> bool:
         return self.prefix + suffix in self.unclaimed
+
+    def dtype_of(self, suffix: str) -> np.dtype[Any]:
+        return self.unclaimed[self.prefix + suffix].dtype
 
     def take(self, suffix: str, ndim: int | None = None) -> Array:
         if not self.has(suffix):
@@ -36,9 +40,9 @@ class Layer:
 
 @dataclass(frozen=True)
 class Method:
-    """A layer is quantized if it has a tensor whose name ends in the `marker`."""
+    """A layer is quantized if a tensor's name ends in one of the `markers`, each with how its float weight's does."""
 
-    marker: str
+    markers: Mapping[str, str]
     read: Callable[[Layer], PackedWeights]
 
 
@@ -67,7 +71,21 @@ def group_size_of(k: int, groups: int, declared: Any) -> int:
 
 
 def spread_over_columns(scale: Array, n: int, block_rows: Any) -> Array:
-    """From a scale for each block of the float weight `(N, K)` to one for each group and column, `(groups, N)`."""
-    if len(scale) in (1, n):
-        return scale.T
-    return scale.T[:, np.arange(n) // group_size_of(n, len(scale), block_rows)]
+    """From a scale for each block of the float weight `(..., N, K)` to one for each group and column."""
+    by_block = scale.mT
+    if by_block.shape[-1] in (1, n):
+        return by_block
+    return by_block.take(np.arange(n) // group_size_of(n, by_block.shape[-1], block_rows), -1)
+
+
+def float4_codes(packed: Array) -> Array:
+    """From bytes `(..., N, K / 2)`, with the earlier code in the low half, to codes `(..., K, N)`."""
+    if packed.dtype != np.uint8:
+        raise ValueError(f"its packed float4 codes have dtype {packed.dtype}; they must be uint8")
+    codes = unpack_rows(packed.reshape(-1, packed.shape[-1]), 4, 2 * packed.shape[-1])
+    return codes.reshape(*packed.shape[:-1], -1).view(named_dtype("float4_e2m1fn")).mT
+
+
+def as_powers(scale: Array) -> Array:
+    """MX formats store their scales' exponents as plain bytes."""
+    return scale.view(named_dtype("float8_e8m0fnu")) if scale.dtype == np.uint8 else scale

@@ -12,7 +12,6 @@ from qkernels.core._runtime import composite
 from qkernels.formats._bits import BYTE_BITS, merge_last, unpack_rows
 from qkernels.ops._convert import reorder
 from qkernels.weights._assemble import assemble_weights
-from qkernels.weights._fields import widen_tiny_floats
 from qkernels.weights._pack_weights import check_bits_and_groups, pack_weights
 from qkernels.weights._views import split
 from qkernels.weights._weights import PackedWeights
@@ -54,7 +53,7 @@ def _middle_code(bits: int) -> int:
 
 
 def _float32(values: Array) -> Array:
-    return reorder(widen_tiny_floats(values), out_dtype=np.float32)
+    return reorder(values, out_dtype=np.float32)
 
 
 def _nbits_zero_points(zero_points: Any, scale: Array, bits: int) -> tuple[Array | int, Array | None]:

@@ -17,11 +17,11 @@ from qkernels.fusion._steps import Call, leaves, with_leaves
 from qkernels.fusion._traced import Traced, TracedWeights, refuse
 from qkernels.fusion._tracer import Tracer
 from qkernels.fusion._windows import Buffer
-from qkernels.ops._convert import dequantize, quantize, reorder, requantize
+from qkernels.ops._convert import dequantize, fake_quantize, quantize, reorder, requantize
 from qkernels.ops._elementwise import binary, select, unary
 from qkernels.ops._rows import layer_norm, reduce, rms_norm, softmax
 
-_ELEMENTWISE = (binary, unary, select, quantize, dequantize, requantize, reorder)
+_ELEMENTWISE = (binary, unary, select, quantize, dequantize, fake_quantize, requantize, reorder)
 _ON_ROWS = (reduce, softmax, rms_norm, layer_norm)
 
 

@@ -31,7 +31,7 @@ _BINARY_STEPS = {
 }  # fmt: skip
 _UNARY_STEPS = {
     "negative": "neg", "absolute": "abs", "fabs": "abs", "square": "square", "sqrt": "sqrt", "exp": "exp", "log": "log",
-    "tanh": "tanh", "expit": "sigmoid", "positive": ("clip", None, None),
+    "tanh": "tanh", "erf": "erf", "expit": "sigmoid", "positive": ("clip", None, None),
 }  # fmt: skip
 _WHOLE_STEPS = {"rint": "whole_nearest", "floor": "whole_floor", "ceil": "whole_ceil", "trunc": "whole_trunc"}
 _LOGICAL_STEPS = {"logical_and": "and", "logical_or": "or", "logical_xor": "xor"}
@@ -105,7 +105,7 @@ class NumpyTracer(CallTracer):
         if name == "logical_not" or (name == "invert" and _is_bool(x)):
             return x == 0
         if name == "invert":
-            return x ^ (describe_dtype(x.dtype, "x")[3] if x.dtype.kind == "u" else -1)
+            return x ^ (describe_dtype(x.dtype, "x")[3] if x.dtype.name.startswith("uint") else -1)
         if name == "isnan":
             return x != x
         if name == "reciprocal" and x.node.operation.is_float:

@@ -10,6 +10,7 @@ from qkernels.core._c cimport (QK_COMPUTE_INT8, QK_F32, QK_PIXEL_AXES, QK_S32, Q
                                qk_ceil_div, qk_conv, qk_filter_layout, qk_is_float, qk_job_size, qk_range, qk_type,
                                qk_value)
 from qkernels.core._call cimport Frame, begin, is_float, is_single, range_of
+from qkernels.core._chain cimport starts_with_wrap
 from qkernels.core._runtime cimport core
 from qkernels.ops._matmul cimport checked_bias, checked_compute, finish_product, type_of_activations
 from qkernels.weights._taps cimport Taps
@@ -268,6 +269,7 @@ def conv(x, w, *, stride=1, padding=0, dilation=1, bias=None, compute="f32", x_s
                                     False, False)
     call.value = core.graph_array(call.graph, &totals)
     call.first_type = element
+    c.wraps = starts_with_wrap(post_ops)
     set_x_parameters(call, &convolution, x, element, x_scale, x_zero_point)
     if bias is not None:
         add_bias(call, &convolution, bias, element, has_scales)

@@ -1,6 +1,6 @@
 from typing import Any
 
-from qkernels.core._types import Array, DType, Operand, Rounding
+from qkernels.core._types import Array, DType, FixedRounding, Operand, PerAxis, Rounding
 
 def quantize(
     x: Operand,
@@ -8,7 +8,22 @@ def quantize(
     zero_point: Operand = 0,
     *,
     axis: int | None = None,
-    group_size: int | None = None,
+    group_size: PerAxis | None = None,
+    code_range: tuple[int, int] | None = None,
+    rounding: Rounding = "half_even",
+    out: Operand = None,
+    out_dtype: DType = None,
+) -> Array: ...
+def fake_quantize(
+    x: Operand,
+    scale: Operand,
+    zero_point: Operand = 0,
+    *,
+    dtype: DType = ...,
+    axis: int | None = None,
+    group_size: PerAxis | None = None,
+    code_range: tuple[int, int] | None = None,
+    rounding: Rounding = "half_even",
     out: Operand = None,
     out_dtype: DType = None,
 ) -> Array: ...
@@ -18,7 +33,7 @@ def dequantize(
     zero_point: Operand = 0,
     *,
     axis: int | None = None,
-    group_size: int | None = None,
+    group_size: PerAxis | None = None,
     out: Operand = None,
     out_dtype: DType = None,
 ) -> Array: ...
@@ -29,7 +44,7 @@ def requantize(
     shift: Operand,
     zero_point: Operand = 0,
     *,
-    rounding: Rounding = "single",
+    rounding: FixedRounding = "single",
     axis: int | None = None,
     out: Operand = None,
     out_dtype: DType = None,

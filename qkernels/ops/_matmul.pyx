@@ -7,13 +7,13 @@ from libc.string cimport memset
 
 from qkernels.core cimport _parameters as parameters
 from qkernels.core._arrays cimport as_array, as_index, as_tuple, describe, element_type, may_share_memory, type_name
-from qkernels.core._c cimport (QK_F32, QK_MAX_THREADS, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S4, QK_S8,
-                               QK_SCALE, QK_STEP_add, QK_STEP_add_to_float, QK_STEP_mul, QK_SUMMABLE_K, QK_U4, QK_U8,
-                               qk_array, qk_format, qk_graph, qk_is_constant, qk_is_float, qk_job, qk_job_size,
-                               qk_matmul, qk_matmul_report, qk_short_k, qk_size, qk_team, qk_wants_column_sums,
-                               qk_weights)
+from qkernels.core._c cimport (QK_F32, QK_MAX_THREADS, QK_NO_VALUE, QK_PRODUCT_SLOT, QK_S16, QK_S32, QK_S8, QK_SCALE,
+                               QK_STEP_add, QK_STEP_add_to_float, QK_STEP_add_wrapped, QK_STEP_mul, QK_SUMMABLE_K,
+                               QK_U8, qk_array, qk_format, qk_graph, qk_is_constant, qk_is_float, qk_is_part_byte,
+                               qk_job, qk_job_size, qk_matmul, qk_matmul_report, qk_short_k, qk_size, qk_team,
+                               qk_wants_column_sums, qk_weights)
 from qkernels.core._call cimport Frame, begin, has_main_shape, is_float, is_single, range_of
-from qkernels.core._chain cimport add_post_ops
+from qkernels.core._chain cimport add_post_ops, starts_with_wrap
 from qkernels.core._result cimport FLOAT_TYPES, store
 from qkernels.core._runtime cimport core
 from qkernels.weights._sheets cimport Sheets
@@ -274,7 +274,8 @@ cdef int load_product(Call call, qk_matmul *m, cnp.ndarray x, qk_type element, s
     call.value = PRODUCT
     cdef bint is_in_sum = addend and not is_float(call, addend)
     if is_in_sum:
-        call.value = core.graph_apply(graph, QK_STEP_add_to_float if factor else QK_STEP_add, call.value, addend)
+        addition = QK_STEP_add_to_float if factor else QK_STEP_add_wrapped if m.wraps else QK_STEP_add
+        call.value = core.graph_apply(graph, addition, call.value, addend)
     if factor:
         call.value = core.graph_apply(graph, QK_STEP_mul, call.value, factor)
     if addend and not is_in_sum:
@@ -305,8 +306,8 @@ cdef int set_activations(Call call, qk_matmul *m, cnp.ndarray x, order) except -
 
 cdef qk_type type_of_activations(cnp.ndarray x, x_scale) except QK_NO_TYPE:
     cdef qk_type element = element_type(x.descr, "x")
-    if not qk_is_float(element) and element not in (QK_S8, QK_U8, QK_S16, QK_S4, QK_U4):
-        raise TypeError(f"x has dtype {x.dtype}; it must be a float type, int16, int8, uint8, int4 or uint4")
+    if not qk_is_float(element) and not qk_is_part_byte(element) and element not in (QK_S8, QK_U8, QK_S16):
+        raise TypeError(f"x has dtype {x.dtype}; it must be a float type, int16, or an integer of at most 8 bits")
     if qk_is_float(element) and x_scale is not None:
         raise TypeError(f"x_scale describes integer codes, but x has dtype {x.dtype}; to scale the product, "
                         "pass post_ops=[('mul', scale)]")
@@ -384,6 +385,7 @@ cdef object multiply(Call call, x, w, bias, post_ops, compute, x_group_size, x_s
     else:
         set_packed_weights(call, &m.weights, sheets, x)
     m.exact = not qk_is_float(element) and (sheets is None or sheets.has_single_sum())
+    m.wraps = starts_with_wrap(post_ops)
     set_shape(call, m, x)
     if call.tracing:
         described = (w._contents.code_type.name, w.shape) if plain is None else (plain.dtype.name, np.shape(plain))
@@ -425,8 +427,7 @@ def matmul(x, w, *, bias=None, post_ops=(), compute="f32", x_group_size=32, x_sc
     """
     cdef Frame frame
     return multiply(begin(&frame, "matmul"), x, w, bias, post_ops, compute, x_group_size, x_scale, x_zero_point,
-                    balance,
-                    out_scale, out_zero_point, out, out_dtype)
+                    balance, out_scale, out_zero_point, out, out_dtype)
 
 
 def multiply_in_team(x, w, bias, balance, compute, x_group_size, out, int threads, size_t team):

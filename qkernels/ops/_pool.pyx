@@ -4,8 +4,8 @@ cimport numpy as cnp
 
 from qkernels.core cimport _parameters as parameters
 from qkernels.core._arrays cimport as_array, as_tuple, element_type, type_name
-from qkernels.core._c cimport (QK_PIXEL_AXES, QK_S4, QK_STEP_div, QK_STEP_mul, QK_STEP_sub, QK_U4, qk_is_float, qk_size,
-                               qk_type, qk_value, qk_window_axis)
+from qkernels.core._c cimport (QK_PIXEL_AXES, QK_STEP_div, QK_STEP_mul, QK_STEP_sub, qk_is_float, qk_is_small_float,
+                               qk_size, qk_type, qk_value, qk_window_axis)
 from qkernels.core._call cimport Call, Frame, begin, has_main_shape
 from qkernels.core._chain cimport add_post_ops
 from qkernels.core._result cimport store
@@ -71,7 +71,9 @@ def pool(op, x, size, *, stride=None, padding=0, dilation=1, count_padding=False
         call.traced.append((type_name(element), np.shape(image)))
 
     cdef bint keeps_type = op == "max" and qk_size(element) <= 4 and image.descr.type_num != cnp.NPY_UINT32
-    dtype = image.dtype.newbyteorder("=") if keeps_type else np.float32 if qk_is_float(element) else np.int32
+    kept = image.dtype.newbyteorder("=")
+    lanes = np.float32 if qk_is_float(element) else np.int32
+    dtype = kept if keeps_type and not qk_is_small_float(element) else lanes  # whose store would saturate an infinity
     shape = as_tuple(call.job.shape, call.job.ndim)
     reduced = np.broadcast_to(np.empty((), dtype), shape) if call.is_captured else np.empty(shape, dtype)
     cdef qk_value first = call.add_array(reduced, "x")
@@ -93,7 +95,7 @@ def pool(op, x, size, *, stride=None, padding=0, dilation=1, count_padding=False
                                       parameters.scale(call, x_scale, "x_scale", False))
     add_post_ops(call, post_ops)
     if keeps_type and call.value == first and out is None and out_dtype is None and out_scale is None:
-        out_dtype = dtype if element in (QK_S4, QK_U4) else None  # which arithmetic would widen
+        out_dtype = kept if qk_size(element) == 1 else None  # which arithmetic would widen
     store(call, out, out_dtype, out_scale, out_zero_point, True)
     if call.is_captured:
         return call.run("")

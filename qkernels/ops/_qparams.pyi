@@ -1,4 +1,4 @@
-from qkernels.core._types import Array, DType, Operand
+from qkernels.core._types import Array, DType, Operand, PerAxis
 
 def choose_qparams(
     x: Operand,
@@ -6,6 +6,7 @@ def choose_qparams(
     *,
     symmetric: bool = False,
     axis: int | None = None,
-    group_size: int | None = None,
+    group_size: PerAxis | None = None,
     code_range: tuple[int, int] | None = None,
+    scale_dtype: DType = ...,
 ) -> tuple[Array, Array]: ...

@@ -3,17 +3,28 @@
 cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
-from qkernels.core._arrays cimport as_array, as_dtype, describe, new_array, result_type, run_job, type_dtype
-from qkernels.core._c cimport (QK_BOOL, QK_F32, QK_MAX_RANK, qk_array, qk_array_of, qk_ceil_div, qk_extremes,
-                               qk_is_float, qk_job, qk_job_size, qk_range, qk_size, qk_threads_for, qk_type)
+from qkernels.core._arrays cimport (as_array, as_dtype, as_tuple, describe, new_array, result_type, run_job, type_dtype,
+                                    type_name)
+from qkernels.core._c cimport (QK_ASYMMETRIC, QK_E8M0, QK_F16, QK_F32, QK_MAX_RANK, QK_POWER_OF_TWO, QK_SYMMETRIC,
+                               qk_array, qk_array_of, qk_ceil_div, qk_extremes, qk_fit, qk_is_float, qk_is_small_float,
+                               qk_job, qk_job_size, qk_range, qk_threads_for, qk_type)
 from qkernels.core._call cimport Call, Frame, begin
 from qkernels.core._parameters cimport checked_code_range
+from qkernels.core._result cimport is_code
+
+import sys
 
 import numpy as np
 
 from qkernels.core._dispatch import public
+from qkernels.core._runtime import composite
+from qkernels.ops._blocks import Blocks
+from qkernels.ops._convert import reorder
+from qkernels.ops._elementwise import unary
 
 cnp.import_array()
+
+cdef object FLOAT32 = np.float32
 
 cdef enum:
     SHORT_RUN = 128  # elements; reducing one costs much more than reading it
@@ -73,30 +84,77 @@ cdef int reduce_outer_axes(Call call, qk_array *x) except -1:
     return threads
 
 
+cdef object merge_into_blocks(Call call, blocks, const qk_array *layout, qk_extremes *found):
+    """Replaces the extremes of groups by those of blocks, in C order. Returns their shape."""
+    dims = (found.copies, *as_tuple(layout.shape, layout.ndim))
+    strides = (2 * found.pitch, *as_tuple(layout.strides, layout.ndim))
+    cdef const unsigned char[::1] memory = <unsigned char[:2 * found.copies * found.pitch]><unsigned char *>found.data
+    highs = blocks.largest(np.ndarray(dims, np.int32, memory, 0, strides).max(0))
+    lows = blocks.largest(np.ndarray(dims, np.uint32, memory, found.pitch, strides).max(0))
+    cdef cnp.ndarray merged = np.concatenate([highs.ravel(), lows.ravel().view(np.int32)])
+    call.keep(merged)
+    found[0] = qk_extremes(merged.data, highs.size, highs.nbytes, 1)
+    return highs.shape
+
+
+cdef qk_fit choose_fit(symmetric, qk_type code, qk_range codes, qk_type scale_type) except *:
+    if isinstance(symmetric, cnp.ndarray) and symmetric.size != 1:
+        raise ValueError(f"symmetric has shape {symmetric.shape}; it must be True or False")
+    if not qk_is_float(scale_type):
+        raise TypeError(f"scale_dtype is {type_name(scale_type)}; it must be a float type")
+    if not (symmetric or qk_is_float(code) or scale_type == QK_E8M0):
+        return QK_ASYMMETRIC
+    if codes.high - codes.low == 1:
+        raise ValueError("code_range has only two codes; a symmetric range needs three")
+    return QK_POWER_OF_TWO if scale_type == QK_E8M0 else QK_SYMMETRIC
+
+
+cdef cnp.ndarray narrow_scales(cnp.ndarray scales, qk_type scale_type):
+    """They must neither become 0 nor saturate."""
+    cdef cnp.ndarray narrowed = np.empty_like(scales, type_dtype(scale_type))
+    if scale_type == QK_E8M0:
+        return composite(reorder)(scales, out=narrowed)
+    limits = (np if scale_type == QK_F16 else sys.modules["ml_dtypes"]).finfo(narrowed.dtype)
+    if scales.max(initial=0) > float(limits.max):
+        raise ValueError(f"x needs a scale of {scales.max()}, which is beyond the scale_dtype {narrowed.dtype}")
+    return composite(unary)(("max", float(limits.smallest_subnormal)), scales, out=narrowed)
+
+
 @public
-def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None, code_range=None):
+def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=None, code_range=None,
+                   scale_dtype=np.float32):
     """Return the `(scale, zero_point)` that fit the range of `x`, widened to include 0, into `dtype`.
 
-    There is one pair for the tensor, one per index of `axis`, or one per group, as `quantize` takes them. A
-    `code_range` of `(low, high)` narrows the codes.
+    There is one pair for the tensor, one per index of `axis`, or one per group or block, as `quantize` takes them. A
+    `code_range` of `(low, high)` narrows the codes. Float codes are always symmetric. With a `scale_dtype` of
+    float8_e8m0fnu, the scales are the powers of two of OCP MX.
 
     >>> qk.choose_qparams([-1.0, 126.5], np.uint8)
     (np.float32(0.5), np.uint8(2))
+    >>> scale, _ = qk.choose_qparams([-1.0, 50.0], "float4_e2m1fn", scale_dtype="float8_e8m0fnu")
+    >>> float(scale)
+    8.0
     """
     cdef Frame frame
     cdef Call call = begin(&frame, "choose_qparams")
     cdef qk_job *job = call.job
     cdef cnp.dtype code_dtype = as_dtype(dtype, "dtype")
     cdef qk_type code = result_type(code_dtype, "dtype")
-    if qk_is_float(code) or code == QK_BOOL or qk_size(code) > 2:
-        raise TypeError(f"dtype is {code_dtype}; it must be int8, uint8, int16, uint16, int4 or uint4")
+    if not (is_code(code) or qk_is_small_float(code)) or code == QK_E8M0:
+        raise TypeError(f"dtype is {code_dtype}; it must be an integer of up to 16 bits, or a signed float of up to 8")
     cdef qk_range codes = checked_code_range(code_range, code)
-    if isinstance(symmetric, cnp.ndarray) and symmetric.size != 1:
-        raise ValueError(f"symmetric has shape {symmetric.shape}; it must be True or False")
+    cdef qk_type scale_type = QK_F32
+    if scale_dtype is not FLOAT32:
+        scale_type = result_type(as_dtype(scale_dtype, "scale_dtype"), "scale_dtype")
+    cdef qk_fit fit = choose_fit(symmetric, code, codes, scale_type)
     cdef cnp.ndarray array = as_array(x, "x")
     if not qk_array_of(call.graph, call.operand(array, "x")):  # it has become a constant
         call.add_array(array, "x")
-    call.fix_axis(axis, group_size)
+    blocks = Blocks.of(np.shape(array), group_size, axis) if isinstance(group_size, (tuple, list)) else None
+    if blocks is None:
+        call.fix_axis(axis, group_size)
+    else:
+        call.fix_axis(blocks.axis, blocks.group_size)
 
     cdef ptrdiff_t[QK_MAX_RANK] shape
     cdef int i
@@ -106,8 +164,6 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
         shape[call.axis] = qk_ceil_div(shape[call.axis], job.group_size)
     # In the memory order of x, accumulators are adjacent wherever x is.
     cdef cnp.ndarray scales = new_array(type_dtype(QK_F32), job.ndim, shape, &job.operands[1])
-    code_dtype = code_dtype if code_dtype.isnative else type_dtype(code)
-    cdef cnp.ndarray zero_points = new_array(code_dtype, job.ndim, shape, &job.operands[1])
     cdef qk_array layout
     describe(scales, "scale", &layout, call.reserve(2 * job.ndim))
     layout.grouped = job.group_size > 0
@@ -115,9 +171,15 @@ def choose_qparams(x, dtype=np.int8, *, symmetric=False, axis=None, group_size=N
     cdef qk_extremes found
     cdef int threads = 1 if job.group_size or call.axis < 0 else reduce_outer_axes(call, &values)
     threads = max(threads, find_extremes(call, values, &layout, &found))
-    if not call.runtime.backend.reduce.fit_ranges(&found, code, codes, symmetric, <float *>scales.data,
-                                                  zero_points.data):
+    if blocks is not None:
+        scales = np.empty(merge_into_blocks(call, blocks, &layout, &found), np.float32)
+        describe(scales, "scale", &layout, call.reserve(2 * job.ndim))
+    cdef cnp.ndarray zero_points = new_array(type_dtype(code), job.ndim, layout.shape,
+                                             &job.operands[1] if blocks is None else NULL)
+    if not call.runtime.backend.reduce.fit_ranges(&found, code, codes, fit, <float *>scales.data, zero_points.data):
         raise ValueError("x holds NaN or inf in float32; its range must be finite")
+    if scale_type != QK_F32:
+        scales = narrow_scales(scales, scale_type)
 
     if job.group_size:
         call.result = scales, zero_points

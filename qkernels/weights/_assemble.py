@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from qkernels.core._interop import Array, to_array
-from qkernels.weights._code_types import CODE_TYPES, CodeType, integer_type
+from qkernels.weights._code_types import CODE_TYPES, FLOAT4_VALUES, CodeType, integer_type
 from qkernels.weights._contents import Contents, column_blocks
 from qkernels.weights._fields import (
     Factored,
@@ -103,11 +103,11 @@ def assemble_weights(
         fields,
         zero_bias=low + kind.bias,
         near_zeros=low + kind.bias >= 0 and high + kind.bias < 1 << kind.stored_bits,
-        codebook=entries,
+        codebook=FLOAT4_VALUES if kind.name == "float4_e2m1fn" else entries,
         order=None if group_index is None else _order_by_group(group_index, k, group_size),
     )
     for first_matrix, first_column, codes in _code_blocks(read_codes, shape) if math.prod(shape) else ():
-        if kind.is_float:
+        if kind.is_float and kind.bits >= 8:
             _check_finite(codes, kind)
         sheets.write_codes(first_matrix, first_column, codes)
     field_shapes = {name: field.values.shape for name, field in fields.items()}

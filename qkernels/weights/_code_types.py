@@ -7,13 +7,17 @@ import numpy as np
 
 from qkernels.core._interop import Array, distinct_values, named_dtype
 
+# The kernels take float4 codes as indices into these values.
+_FLOAT4_MAGNITUDES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+FLOAT4_VALUES = np.concatenate([_FLOAT4_MAGNITUDES, -_FLOAT4_MAGNITUDES])
+
 
 @dataclass(frozen=True)
 class CodeType:
     name: str
     bits: int
     is_signed: bool = False
-    infinity: int | None = None  # for a float type, the bits of that value
+    infinity: int | None = None  # for a float type, the first magnitude that is not finite, as bits
 
     @property
     def is_float(self) -> bool:
@@ -58,5 +62,8 @@ _ALL = [
     *(integer_type(bits, is_signed) for bits in range(2, 9) for is_signed in (False, True)),
     CodeType("float16", 16, infinity=0x7C00),
     CodeType("bfloat16", 16, infinity=0x7F80),
+    CodeType("float8_e4m3fn", 8, infinity=0x7F),
+    CodeType("float8_e5m2", 8, infinity=0x7C),
+    CodeType("float4_e2m1fn", 4, infinity=0x8),  # all of its codes are finite
 ]
 CODE_TYPES = {code_type.name: code_type for code_type in _ALL}

@@ -7,14 +7,16 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qkernels.core._interop import Array, distinct_values, to_array
+from qkernels.core._interop import PART_BYTES, SMALL_FLOATS, Array, distinct_values, to_array
+from qkernels.core._parameters import check_zeros
 from qkernels.ops._convert import reorder
 from qkernels.ops._elementwise import binary
 from qkernels.weights._sheets import MOST_SHARING_GROUPS
 
 type FactorKind = Literal["int8", "power", "e4m3"]
 
-_TINY_FLOATS = ("float8_", "float6_", "float4_")  # how the names of ml_dtypes' types begin
+# Scales of these types are held in one byte, as factors of this kind and of this constant.
+_BYTE_SCALES: dict[str, tuple[FactorKind, float]] = {"float8_e8m0fnu": ("power", 2.0), "float8_e4m3fn": ("e4m3", 1.0)}
 
 
 @dataclass(frozen=True)
@@ -87,14 +89,9 @@ def converted(values: Array, dtype: Any) -> Array:
     return np.broadcast_to(distinct_values(values).astype(dtype), values.shape)
 
 
-def widen_nibbles(array: Array) -> Array:
-    is_nibbles = array.dtype.name in ("int4", "uint4")
-    return converted(array, array.dtype.name.replace("4", "8")) if is_nibbles else array
-
-
-def widen_tiny_floats(array: Array) -> Array:
-    """The kernels do not read floats of 8 bits or fewer, but float32 holds each of their values."""
-    return converted(array, np.float32) if array.dtype.name.startswith(_TINY_FLOATS) else array
+def widen_part_bytes(array: Array) -> Array:
+    name = array.dtype.name
+    return converted(array, name[:-1] + "8") if name in PART_BYTES else array
 
 
 def _largest_magnitude(values: Array) -> float:
@@ -105,7 +102,7 @@ def _largest_magnitude(values: Array) -> float:
 
 def finite_floats(values: Array, name: str) -> Array:
     """As float16 if they are already, and else as float32."""
-    floats = distinct_values(widen_tiny_floats(values))
+    floats = distinct_values(values)
     if floats.dtype not in (np.float16, np.float32):
         try:
             floats = np.asarray(reorder(floats, out_dtype=np.float32))
@@ -155,11 +152,18 @@ def real_fields(given: Any, name: str, grid: Grid) -> dict[str, Field]:
         return {}
     if isinstance(given, Factored):
         return _factored_fields(given, name, grid) if math.prod(grid.shape) else real_fields(0.0, name, grid)
-    return {name: _real_field(grid.check(to_array(given, name), name), name, 1)}
+    values = grid.check(to_array(given, name), name)
+    if values.dtype.name in _BYTE_SCALES and _rows(values) > 1:
+        kind, constant = _BYTE_SCALES[values.dtype.name]
+        return _factored_fields(Factored(constant, values.view(np.uint8), kind), name, grid)
+    return {name: _real_field(values, name, 1)}
 
 
 def integer_zero_points(given: Any) -> Array:
-    zeros = widen_nibbles(to_array(given, "zero_point"))
+    zeros = widen_part_bytes(to_array(given, "zero_point"))
+    if zeros.dtype.name in SMALL_FLOATS:
+        check_zeros(zeros, "zero_point")
+        return np.zeros((), np.uint8)
     if zeros.dtype.kind not in "iub":
         raise TypeError(f"zero_point has dtype {zeros.dtype}; it must hold integers (a float shift is an `offset`)")
     return zeros

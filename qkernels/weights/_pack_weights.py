@@ -9,9 +9,10 @@ import numpy as np
 from qkernels.core._arrays import checked_index
 from qkernels.core._interop import Array, distinct_values, to_array, to_codes
 from qkernels.core._runtime import composite
+from qkernels.ops._convert import reorder
 from qkernels.weights._assemble import assemble_weights, checked_codebook
 from qkernels.weights._code_types import CODE_TYPES, CodeType, integer_type
-from qkernels.weights._fields import Factored, converted, integer_zero_points, widen_nibbles
+from qkernels.weights._fields import Factored, converted, integer_zero_points, widen_part_bytes
 from qkernels.weights._weights import PackedWeights
 
 MOST_AXES = 32
@@ -32,16 +33,18 @@ def _as_codes(given: Any, bits: Any, zero_point: Array) -> Array:
     is_unsigned = distinct_values(zero_point).max(initial=0) > np.iinfo(np.int8).max
     if isinstance(given, list | tuple) and bits in range(2, 8):
         is_unsigned |= to_array(given, "codes").max(initial=0) >= 1 << bits - 1
-    codes = widen_nibbles(to_codes(given, "codes", ("uint8", "int8") if is_unsigned else ("int8", "uint8")))
+    codes = widen_part_bytes(to_codes(given, "codes", ("uint8", "int8") if is_unsigned else ("int8", "uint8")))
     if not 2 <= codes.ndim <= MOST_AXES:
         raise ValueError(f"codes has shape {codes.shape}; it must be (..., K, N), with at most {MOST_AXES} axes")
+    if codes.dtype.name.startswith("float6_"):  # E4M3 holds each of their values
+        return reorder(codes, out_dtype="float8_e4m3fn")
     return codes if codes.dtype.isnative else converted(codes, codes.dtype.newbyteorder("="))
 
 
 def _float_type(codes: Array, bits: Any) -> CodeType:
     name = codes.dtype.names[0] if codes.dtype.names else codes.dtype.name
     if name not in CODE_TYPES:
-        raise TypeError(f"codes has dtype {codes.dtype}; it must be int8, uint8, int4, uint4, float16 or bfloat16")
+        raise TypeError(f"codes has dtype {codes.dtype}; it must be an integer of up to 8 bits, or a float of up to 16")
     code_type = CODE_TYPES[name]
     if bits not in (_DEFAULT_BITS, code_type.bits):
         raise ValueError(f"bits is {bits}, but codes of {name} have {code_type.bits}")
@@ -90,7 +93,7 @@ def pack_weights(
     """Pack `codes` of shape `(..., K, N)`, which stand for `(codes - zero_point) * scale + offset`.
 
     The codes are int8 or uint8 values that fit `bits`, from 2 to 8; or indices into a `codebook` of up to 16 floats;
-    or float16 or bfloat16 values. Each parameter is a scalar, `(N,)`, or `(..., groups, N)` with a group per
+    or floats of 4, 8 or 16 bits. Each parameter is a scalar, `(N,)`, or `(..., groups, N)` with a group per
     `group_size` rows. If the rows of a group are not adjacent, `group_index` gives each row's group. `factored` comes
     from `PackedWeights.unpack`, and lets scales on two levels keep their size.
 

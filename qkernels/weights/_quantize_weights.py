@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from qkernels.core._interop import BFLOAT16_BITS, Array, to_array
+from qkernels.core._interop import BFLOAT16_BITS, SMALL_FLOATS, Array, to_array
 from qkernels.core._runtime import composite
 from qkernels.ops._convert import reorder
 from qkernels.ops._elementwise import binary
@@ -106,7 +106,7 @@ def round_weights(
 
 def as_float_weights(given: Any) -> Array:
     w = to_array(given, "w").astype(np.float32) if isinstance(given, list | tuple) else to_array(given, "w")
-    if w.dtype.name not in ("float16", "bfloat16", "float32", "float64") and w.dtype != BFLOAT16_BITS:
+    if w.dtype.name not in ("float16", "bfloat16", "float32", "float64", *SMALL_FLOATS) and w.dtype != BFLOAT16_BITS:
         raise TypeError(
             f"w has dtype {w.dtype}; it must be a float type (pack_weights and pack_filters take integer codes)"
         )

@@ -5,10 +5,10 @@ cimport numpy as cnp
 from libc.stdint cimport int32_t, uint64_t
 
 from qkernels.core._arrays cimport aligned_zeros, as_array
-from qkernels.core._c cimport (QK_BF16, QK_BLOCK_GROUPS, QK_CODEBOOK, QK_COLUMN_SUMS, QK_CONSTANT, QK_F16, QK_FIELDS,
-                               QK_NO_TYPE, QK_SCALE, QK_SCALE_FACTOR, QK_SHEET, qk_ceil_div, qk_codec_kernels,
-                               qk_enter_default_mode, qk_field, qk_field_name, qk_field_size, qk_field_type,
-                               qk_matrix_bytes, qk_plain, qk_restore_mode, qk_round_up, qk_runtime)
+from qkernels.core._c cimport (QK_BF16, QK_BLOCK_GROUPS, QK_CODEBOOK, QK_COLUMN_SUMS, QK_CONSTANT, QK_E4M3, QK_E5M2,
+                               QK_F16, QK_FIELDS, QK_NO_TYPE, QK_SCALE, QK_SCALE_FACTOR, QK_SHEET, qk_ceil_div,
+                               qk_codec_kernels, qk_enter_default_mode, qk_field, qk_field_name, qk_field_size,
+                               qk_field_type, qk_matrix_bytes, qk_plain, qk_restore_mode, qk_round_up, qk_runtime)
 from qkernels.core._runtime cimport core, read_runtime
 
 import math
@@ -24,7 +24,7 @@ CODEBOOK_ENTRIES = QK_CODEBOOK
 # In the order of qk_field_name, and of qk_field_type after QK_CONSTANT.
 cdef tuple FIELD_NAMES = ("scale", "scale_factors", "zero_point", "offset", "offset_factors")
 cdef dict FIELD_DTYPES = {"float32": "f4", "float16": "f2", "uint8": "u1", "int8": "i1", "power": "u1", "e4m3": "u1"}
-cdef dict FLOAT_CODES = {"float16": QK_F16, "bfloat16": QK_BF16}
+cdef dict FLOAT_CODES = {"float16": QK_F16, "bfloat16": QK_BF16, "float8_e4m3fn": QK_E4M3, "float8_e5m2": QK_E5M2}
 
 cdef enum:
     CODES_WORTH_RELEASING_THE_GIL = 1 << 16

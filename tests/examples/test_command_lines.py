@@ -38,3 +38,13 @@ def test_the_search(tmp_path):
     shown = output_of(EXAMPLES / "search.py", "--passages", tmp_path / "passages", "--bits", 4, "how to bake a loaf")
     assert "Bread" in shown.splitlines()[1]
     assert float(shown.split()[-1]) > 0.9
+
+
+@pytest.mark.models
+def test_the_design_study(tmp_path):
+    pytest.importorskip("matplotlib")
+    pytest.importorskip("huggingface_hub")
+    lines = output_of(EXAMPLES / "design_study.py", "--plot", tmp_path / "plot.png").splitlines()
+    at_widest = {line[:24].strip(): float(line.split()[-1]) for line in lines if line.startswith("  ")}
+    assert at_widest["wraps"] == at_widest["int, half_even"] < 0.02 < at_widest["int, trunc"]
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

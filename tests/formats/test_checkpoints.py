@@ -148,6 +148,59 @@ def test_compressed_tensors(tmp_path, torch, form, arguments):
     assert_same(loaded["up.weight"].dequantize().T, compressor.decompress(stored, scheme)["weight"].float().numpy())
 
 
+FLOAT_SCHEMES = [
+    ("float-quantized", "FP8"),
+    ("float-quantized", "FP8_DYNAMIC"),
+    ("float-quantized", "FP8_BLOCK"),
+    ("nvfp4-pack-quantized", "NVFP4A16"),
+    ("mxfp4-pack-quantized", "MXFP4A16"),
+    ("mxfp8-quantized", "MXFP8A16"),
+]
+
+
+@pytest.mark.parametrize(("form", "preset"), FLOAT_SCHEMES)
+def test_compressed_tensors_of_floats(tmp_path, torch, form, preset):
+    package = pytest.importorskip("compressed_tensors")
+    scheme = package.quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme.input_activations = None
+    layer = torch.nn.Linear(256, 256, bias=False)
+    package.quantization.initialize_module_for_quantization(layer, scheme)
+    layer.weight_scale.data = 2.0 ** torch.randint(-7, -3, layer.weight_scale.shape)
+    layer.weight_zero_point.data.zero_()
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data.fill_(4)
+    compressor = package.compressors.BaseCompressor.get_value_from_registry(form)
+    stored = compressor.compress(dict(layer.state_dict()), scheme)
+    arguments = {"weights": json.loads(json.dumps(scheme.weights.model_dump(), default=str))}
+    config = {"quant_method": "compressed-tensors", "format": form, "config_groups": {"group_0": arguments}}
+    tensors = {f"up.{name}": part.contiguous() for name, part in stored.items()}
+    (w,) = qk.load_checkpoint(write_folder(tmp_path, tensors, config)).values()
+    want = compressor.decompress(stored, scheme)["weight"].float().numpy()
+    assert_same(w.dequantize().T, want, signed_zeros=False)
+    assert w.nbytes <= want.size * (w.bits + 0.5) / 8
+
+
+@pytest.mark.parametrize(("name", "experts"), [("up.weight", ()), ("experts.down_proj", (3,))])
+def test_fp8_blocks_are_short_at_the_edges(tmp_path, name, experts):
+    rng = np.random.default_rng(0)
+    codes = rng.standard_normal((*experts, 130, 300)).astype(ml_dtypes.float8_e4m3fn)
+    scale = rng.random((*experts, 2, 3), np.float32)
+    config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    loaded = qk.load_checkpoint(write_folder(tmp_path, {name: codes, f"{name}_scale_inv": scale}, config))
+    assert list(loaded) == [name]
+    spread = scale.repeat(128, -1).repeat(128, -2)[..., :130, :300]
+    assert_same(loaded[name].dequantize().mT, codes.astype(np.float32) * spread)
+
+
+def test_mxfp4_experts_equal_those_of_transformers(tmp_path, torch):
+    convert = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
+    blocks = torch.randint(256, (2, 48, 3, 16), dtype=torch.uint8)
+    scales = torch.randint(110, 130, (2, 48, 3), dtype=torch.uint8)
+    tensors = {"experts.down_proj_blocks": blocks, "experts.down_proj_scales": scales}
+    loaded = qk.load_checkpoint(write_folder(tmp_path, tensors, {"quant_method": "mxfp4"}))
+    assert_same(loaded["experts.down_proj"].dequantize(), convert(blocks, scales).float().numpy())
+
+
 def test_gguf(tmp_path):
     gguf = pytest.importorskip("gguf")
     values = np.random.default_rng(0).standard_normal((8, 64), np.float32)

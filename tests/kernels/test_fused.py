@@ -76,6 +76,14 @@ def test_every_fused_loop_equals_the_reference(backend):
             x = rng.uniform(-9, 9, LENGTH).astype(dtype)
             want = ref.FUNCTIONS[name](x.astype(np.float64))
             np.testing.assert_allclose(ref.lanes(qk.unary(name, x)), want, 5e-7 if dtype == np.float32 else 2**-8, 5e-7)
+        x = values(rng, LENGTH, np.float32)
+        for rounding, code_range in itertools.product(ref.ROUNDINGS, [None, (-127, 127), (-32, 31)]):
+            rule = {"rounding": rounding, "code_range": code_range}
+            assert_same(qk.quantize(guarded(x), 0.37, **rule), ref.store(x, np.int8, 0.37, **rule))
+        for dtype in ref.SMALL_FLOATS:
+            codes = ref.store(x, dtype, 0.37)
+            assert_same(qk.quantize(guarded(x), 0.37, out_dtype=dtype), codes)
+            assert_same(qk.dequantize(guarded(codes), 0.37), ref.load(codes, 0.37))
     assert fused_loops() - reached - taken == set()
     assert fused_loops() or backend == "scalar"
 

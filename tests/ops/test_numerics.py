@@ -93,17 +93,17 @@ def test_float_functions_meet_their_bound(backend, name):
     with np.errstate(all="ignore"):
         got, want = qk.unary(name, x), ref.FUNCTIONS[name](x.astype(np.float64))
         ulp = np.spacing(np.abs(want).astype(f32).clip(max=3e38)).astype(np.float64)
-        allowed = np.maximum(4 * ulp, 2.0**-126 if name in ("exp", "log", "tanh", "sigmoid") else 5e-7)
+        allowed = np.maximum(4 * ulp, 2.0**-126 if name in ("exp", "log", "tanh", "erf", "sigmoid") else 5e-7)
         good = (np.abs(got - want) <= allowed) | (got == want.astype(f32)) | np.isnan(got) & np.isnan(want)
     assert good.all(), (x[~good][:5], got[~good][:5], want[~good][:5])
 
 
-LIMITS = {"exp": 0, "log": np.nan, "tanh": -1, "elu": -1}
+LIMITS = {"erf": -1, "exp": 0, "log": np.nan, "tanh": -1, "elu": -1}
 
 
 @pytest.mark.parametrize("name", ref.FUNCTIONS)
 def test_float_functions_at_the_ends(backend, name):
-    top = 1 if name in ("tanh", "sigmoid", "hardsigmoid") else np.inf
+    top = 1 if name in ("tanh", "erf", "sigmoid", "hardsigmoid") else np.inf
     got = qk.unary(name, f32([-np.inf, np.inf, np.nan, -np.nan]))
     assert_same(got, f32([LIMITS.get(name, 0), top, np.nan, np.nan]), signed_zeros=False)
 

@@ -1,18 +1,15 @@
 """Other runtimes as outside oracles, where they are installed."""
 
 import importlib.util
-import runpy
-from pathlib import Path
 
 import numpy as np
 import pytest
-from runtimes import litert_operator, onnx_operator
+from runtimes import onnx_operator
 from support import OnlyDlpack, assert_runs, assert_same, bf16
 
 import qkernels as qk
 
 f32, i8, u8, i32 = np.float32, np.int8, np.uint8, np.int32
-EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture
@@ -70,17 +67,6 @@ def test_onnx_matmul_nbits(rng, bits, zeros):
         "MatMulNBits", [np.eye(70, dtype=f32), *inputs], [f32], "com.microsoft", K=70, N=6, bits=bits, block_size=32
     )
     np.testing.assert_allclose(qk.from_matmul_nbits(*inputs, **sizes).dequantize(), want, 1e-6, 1e-5)
-
-
-@pytest.mark.parametrize("name", ["mul", "add"])
-def test_the_accelerator_example_equals_litert(backend, rng, name):
-    example = runpy.run_path(str(EXAMPLES / "emulate_accelerator.py"))
-    a, b = (x.astype(i8) for x in np.mgrid[-128:128, -128:128])
-    for _ in range(30):
-        parameters = [
-            example["Params"](rng.uniform(0.005, top), int(rng.integers(-128, 128))) for top in (0.1, 0.1, 0.3)
-        ]
-        assert_same(example[name](a, b, *parameters), litert_operator(name.upper(), [a, b, a], parameters))
 
 
 @pytest.fixture

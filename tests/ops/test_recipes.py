@@ -78,6 +78,16 @@ def test_litert(round_scales):
     assert_same(got, litert_layer("FULLY_CONNECTED", layer, got, "FullyConnectedOptions"))
 
 
+@pytest.mark.parametrize("name", ["mul", "add"])
+def test_litert_elementwise(backend, name):
+    rng = np.random.default_rng(0)
+    a, b = (x.astype(i8) for x in np.mgrid[-128:128, -128:128])
+    for _ in range(30):
+        parameters = [(f32(rng.uniform(0.005, top)), int(rng.integers(-128, 128))) for top in (0.1, 0.1, 0.3)]
+        got = getattr(recipes, f"litert_{name}")(a, b, *parameters)
+        assert_same(got, litert_operator(name.upper(), [a, b, a], parameters))
+
+
 def test_tosa():
     x, codes, _, bias, (_, x_zero), (_, y_zero) = draw_layer(i8, (1, 7, 7, 8), (32, 1, 1, 8), False)
     centred = ref.lanes(x) - x_zero

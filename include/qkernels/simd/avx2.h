@@ -57,6 +57,15 @@ QK_INLINE vi32 v_load_s16(const void *from) { return (vi32)_mm256_cvtepi16_epi32
 QK_INLINE vi32 v_load_u16(const void *from) { return (vi32)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 QK_INLINE vf32 v_load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 
+#define OWN_LOAD_AS_F16
+QK_INLINE vf32 v_load_as_f16(const void *from, int shift, uint16_t mask) {
+  typedef VECTOR(uint16_t, LANES) halves;
+  return _mm256_cvtph_ps((__m128i)((halves)_mm_cvtepi8_epi16(_mm_loadu_si64(from)) << shift & mask));
+}
+
+#define OWN_FLOOR
+QK_INLINE vf32 v_floor(vf32 v) { return _mm256_floor_ps(v); }
+
 QK_INLINE vi32 v_pack_f16(vf32 a, vf32 b) {
   return (vi32)_mm256_set_m128i(_mm256_cvtps_ph(b, _MM_FROUND_TO_NEAREST_INT),
                                 _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));

@@ -61,6 +61,15 @@ QK_INLINE vf32 v_estimate_quotient(vf32 a, vf32 b) {
   return v_fma(rough, _mm512_fnmadd_ps(b, reciprocal, v_float(1)), rough);
 }
 
+#define OWN_FLOOR
+QK_INLINE vf32 v_floor(vf32 v) { return _mm512_roundscale_ps(v, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC); }
+
+#define OWN_LOAD_AS_F16
+QK_INLINE vf32 v_load_as_f16(const void *from, int shift, uint16_t mask) {
+  typedef VECTOR(uint16_t, LANES) halves;
+  return _mm512_cvtph_ps((__m256i)((halves)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)) << shift & mask));
+}
+
 #define OWN_SCALE
 QK_INLINE vf32 v_scale(vf32 v, vf32 n) { return _mm512_scalef_ps(v, n); }
 

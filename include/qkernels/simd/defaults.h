@@ -72,6 +72,22 @@ QK_INLINE vi32 v_round_small(vf32 v) {
 }
 #endif
 
+#ifndef OWN_FLOOR
+// From 2^23 on, every float is whole.
+QK_INLINE vf32 v_floor(vf32 v) {
+  const vf32 nearest = (vf32)((vi32)((v_abs(v) + 0x1p23f) - 0x1p23f) | ((vi32)v & INT32_MIN));
+  return v_select_f(v_abs(v) < 0x1p23f, v_select_f(nearest > v, nearest - 1, nearest), v);
+}
+#endif
+
+#ifndef OWN_LOAD_AS_F16
+// LANES signed bytes, each shifted left, masked, and read as a float16.
+QK_INLINE vf32 v_load_as_f16(const void *from, int shift, uint16_t mask) {
+  const vi32 halves = v_pack_u16((vi32)((vu32)v_load_s8(from) << shift) & mask, v_int(0));
+  return v_load_f16(&halves);
+}
+#endif
+
 #ifndef OWN_SATURATION
 QK_INLINE vi32 v_add_small(vi32 a, vi32 b) { return (vi32)((vu32)a + (vu32)b); }
 

@@ -1,5 +1,6 @@
 // Between arrays of any element type and 32-bit lanes. Include a vocabulary first.
 #pragma once
+#include "qkernels/simd/small_floats.h"
 
 #define LOAD_WIDE(element, vector, from) \
   ({ \
@@ -8,24 +9,9 @@
     (vi32) __builtin_convertvector(wide, vector); \
   })
 
-// A float of 8 bits or fewer, with a sign bit above these.
-typedef struct {
-  int exponent_bits, mantissa_bits;
-} small_float;
-
-// For codes that stand for finite values.
-QK_INLINE vf32 decode_small_float(vi32 codes, small_float type) {
-  const int magnitude_bits = type.exponent_bits + type.mantissa_bits;
-  const int bias = (1 << (type.exponent_bits - 1)) - 1;
-  const vi32 magnitude = codes & ((1 << magnitude_bits) - 1);
-  const vi32 normal = (magnitude << (23 - type.mantissa_bits)) + ((127 - bias) << 23);
-  const vf32 subnormal = v_to_float(magnitude) * (vf32)v_int((128 - bias - type.mantissa_bits) << 23);
-  const vi32 sign = (vi32)((vu32)codes << (31 - magnitude_bits)) & INT32_MIN;
-  return (vf32)(v_select(magnitude < 1 << type.mantissa_bits, (vi32)subnormal, normal) | sign);
-}
-
 // LANES elements as int32 or, for a float type, as the bits of float32.
 QK_INLINE vi32 load_lanes(const void *from, qk_type type) {
+  if (qk_is_small_float(type)) return (vi32)decode_small_float(v_load_u8(from), type);
   switch (type) {
     case QK_F16: return (vi32)v_load_f16(from);
     case QK_BF16: return (vi32)v_load_bf16(from);
@@ -36,13 +22,15 @@ QK_INLINE vi32 load_lanes(const void *from, qk_type type) {
     case QK_U16: return v_load_u16(from);
     case QK_S4: return (vi32)((vu32)v_load_u8(from) << 28) >> 28;
     case QK_U4: return v_load_u8(from) & 15;
+    case QK_S2: return (vi32)((vu32)v_load_u8(from) << 30) >> 30;
+    case QK_U2: return v_load_u8(from) & 3;
     case QK_S64: return LOAD_WIDE(int64_t, vi32, from);
     case QK_BOOL: return v_min(v_load_u8(from), v_int(1));
     default: return v_load(from);
   }
 }
 
-// Up to LANES elements, then zeros.
+// Up to LANES elements, then those whose bits are 0.
 QK_INLINE vi32 load_some_lanes(const char *from, qk_type type, ptrdiff_t count) {
   if (count >= LANES) return load_lanes(from, type);
   vi32 padded[2];

@@ -33,6 +33,15 @@ QK_INLINE vf32 v_max_f(vf32 a, vf32 b) { return vmaxq_f32(a, b); }
 #define OWN_ROUND_SMALL
 QK_INLINE vi32 v_round_small(vf32 v) { return vcvtnq_s32_f32(v); }
 
+#define OWN_FLOOR
+QK_INLINE vf32 v_floor(vf32 v) { return vrndmq_f32(v); }
+
+#define OWN_LOAD_AS_F16
+QK_INLINE vf32 v_load_as_f16(const void *from, int shift, uint16_t mask) {
+  const uint16x4_t halves = (uint16x4_t)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(qk_int32_at(from))));
+  return vcvt_f32_f16((float16x4_t)(halves << shift & mask));
+}
+
 #define OWN_SATURATION
 QK_INLINE vi32 v_add_small(vi32 a, vi32 b) { return vqaddq_s32(a, b); }
 QK_INLINE vi32 v_add_saturated(vi32 a, vi32 b) { return vqaddq_s32(a, b); }

@@ -57,6 +57,16 @@ QK_INLINE vf32 tanh_f(vf32 x) {
   return (vf32)((vi32)(grown / (grown + 2)) | ((vi32)x & INT32_MIN));
 }
 
+// Below 1 it is an odd polynomial. From there on, the fit is of the logarithm of what it lacks of 1.
+QK_INLINE vf32 erf_f(vf32 x) {
+  const vf32 a = at_most(v_abs(x), 4);
+  const vf32 excess = POLYNOMIAL(a * a, 0.128379166f, -0.37612626f, 0.112835854f, -0.026853811f, 0.00518832635f,
+                                 -0.000801017974f, 7.85381126e-05f);
+  const vf32 exponent = POLYNOMIAL(a - 1, -1.84960556f, -2.6389668f, -0.84311831f, -0.041500695f, 0.00989090372f,
+                                   -0.0018261706f, 0.000185575744f);
+  return with_sign_of(v_select_f(a < 1, v_fma(a, excess, a), 1 - exp_up_to_89(exponent)), x);
+}
+
 // Past 88.7 the exponential is infinite, and the true quotient is below the smallest normal float.
 QK_INLINE vf32 sigmoid_f(vf32 x) { return 1 / (1 + exp_f(-x)); }
 

@@ -45,7 +45,20 @@ LOOP(LOAD(F32), U8, FUNCTION(round_small), INTEGER(add_small, S32))
 LOOP(LOAD(F32), S8, FUNCTION(relu), QUANTIZE)
 LOOP(LOAD(F32), U8, FUNCTION(relu), QUANTIZE)
 
+// With a narrower range, with other roundings, and to small floats.
+LOOP(LOAD(F32), S8, QUANTIZE, INTEGER(max, S32))
+LOOP(LOAD(F32), S8, QUANTIZE, INTEGER(max, S32), INTEGER(min, S32))
+LOOP(LOAD(F32), S8, FLOAT(div, F32), FUNCTION(whole_half_away), ROUND)
+LOOP(LOAD(F32), S8, FLOAT(div, F32), FUNCTION(whole_half_up), ROUND)
+LOOP(LOAD(F32), S8, FLOAT(div, F32), FUNCTION(whole_floor), ROUND)
+LOOP(LOAD(F32), S8, FLOAT(div, F32), FUNCTION(whole_ceil), ROUND)
+LOOP(LOAD(F32), S8, FLOAT(div, F32), FUNCTION(whole_trunc), ROUND)
+LOOP(LOAD(F32), U8, FLOAT(div, F32), FUNCTION(encode_E4M3))
+LOOP(LOAD(F32), U8, FLOAT(div, F32), FUNCTION(encode_E5M2))
+
 // Dequantizing.
+LOOP(LOAD(E4M3), F32, FLOAT(mul, F32))
+LOOP(LOAD(E5M2), F32, FLOAT(mul, F32))
 LOOP(AS_FLOAT(S8), F32, FLOAT(mul, F32))
 LOOP(AS_FLOAT(S8), F32, FLOAT(sub, F32), FLOAT(mul, F32))
 LOOP(AS_FLOAT(S8), F16, FLOAT(mul, F32))

@@ -21,6 +21,7 @@ enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT, 
     EACH(i) value[i] = (vi32)name((type)value[i], splat))
 #define IF_LIGHT(opcode, name, operands, type) WITH_##operands(opcode, name, type, 4)
 #define IF_HEAVY(...)
+#define IF_PARTS(...)
 #define IF_NONE(...)
 #define STEP_HANDLERS(name, operands, integers, floats) \
   IF_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i, operands, vi32) \
@@ -55,10 +56,10 @@ enum { PLAIN, SPLAT, CONVERTING, CONVERTING_SPLAT, VARIANTS, STREAMING = SPLAT, 
     EACH(i) value[i] = spilled[i])
 #define DOUBLES_HANDLERS(opcode, name) ON_DOUBLES(opcode, PLAIN, name, 8) ON_DOUBLES(opcode, SPLAT, name, 0)
 
-enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_UNPAD, OP_PREFETCH, OP_LEAVE, OPCODES };
+enum { OP_HEAVY = QK_OP_COUNT, OP_LOAD_RARE, OP_FETCH_RARE, OP_PAD, OP_UNPAD, OP_PREFETCH, OP_LEAVE, OPCODES };
 
 #define HANDLERS \
-  QK_TYPES(TYPE_HANDLERS) \
+  QK_COMMON_TYPES(TYPE_HANDLERS) \
   QK_STEPS(STEP_HANDLERS) \
   QK_NARROW_STEPS(NARROW_HANDLERS) \
   QK_WIDENING_STEPS(WIDENING_HANDLERS) \
@@ -83,6 +84,13 @@ enum { OP_HEAVY = QK_OP_COUNT, OP_PAD, OP_UNPAD, OP_PREFETCH, OP_LEAVE, OPCODES 
   H(OP_HEAVY, PLAIN, heavy, \
     EACH(i) spilled[i] = value[i]; \
     run_heavy(op->extra, &slots, at, spilled, vectors); \
+    EACH(i) value[i] = spilled[i]) \
+  H(OP_LOAD_RARE, PLAIN, load_rare, \
+    read_rare(op->extra, &slots, at, spilled, vectors); \
+    EACH(i) value[i] = spilled[i]) \
+  H(OP_FETCH_RARE, PLAIN, fetch_rare, \
+    EACH(i) spilled[i] = value[i]; \
+    read_rare(op->extra, &slots, at, NULL, vectors); \
     EACH(i) value[i] = spilled[i]) \
   H(OP_PAD, PLAIN, pad, v_pad(padded, op->step == 8 ? 2 * SHORT_BLOCK : SHORT_BLOCK, at, (cols - col) * op->step)) \
   H(OP_UNPAD, PLAIN, unpad, v_copy(at, (char *)padded, (ptrdiff_t)op->extra)) \

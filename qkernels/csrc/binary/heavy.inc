@@ -29,6 +29,7 @@ typedef struct {
     } \
   }
 #define DEFINE_LIGHT(name, operands, type)
+#define DEFINE_PARTS(name, operands, type)
 #define DEFINE_NONE(name, operands, type)
 #define X(name, operands, integers, floats) \
   DEFINE_##integers(name##_i, operands, vi32) DEFINE_##floats(name##_f, operands, vf32)
@@ -37,6 +38,7 @@ QK_STEPS(X)
 
 #define ROW_HEAVY(opcode, name) [opcode] = name##_block,
 #define ROW_LIGHT(opcode, name)
+#define ROW_PARTS(opcode, name)
 #define ROW_NONE(opcode, name)
 #define X(name, operands, integers, floats) \
   ROW_##integers(QK_OP_INTEGER + QK_STEP_##name, name##_i) ROW_##floats(QK_OP_FLOAT + QK_STEP_##name, name##_f)
@@ -57,4 +59,20 @@ __attribute__((noinline)) static void run_heavy(const qk_instruction *instructio
     arguments[k] = (argument){(const char *)&splats[k], 0};
   }
   heavy_steps[instruction->opcode](value, vectors, arguments);
+}
+
+// Loads an operand of a rare type into `value`, or fetches it into its temporary.
+__attribute__((noinline)) static void read_rare(const qk_instruction *instruction, const slot_table *table,
+                                                const char *from, vi32 *value, int vectors) {
+  const qk_type type = qk_known_rare(qk_type_read_by(instruction->opcode));
+  const bool is_splat = stream_of(table, instruction->slot).splat;
+  const bool converts = instruction->to_float && !qk_is_float(type);
+  const vi32 repeated = v_splat(from, 1);
+  const char *bytes = is_splat ? (const char *)&repeated : from;
+  const int step = is_splat ? 0 : LANES;
+  vi32 *to = value ? value : (vi32 *)stream_of(table, instruction->extra[0]).data;
+  for (int i = 0; i < vectors; i++) {
+    const vi32 lanes = load_lanes(bytes + i * step, type);
+    to[i] = converts ? (vi32)v_to_float(lanes) : lanes;
+  }
 }

@@ -62,6 +62,8 @@ static __attribute__((noinline)) void bind(bound *op, pass pass, const binding *
     if (stores) variant = at != last ? NOT_LAST : pass == WHOLE && qk_streams_all_rows(&s) ? STREAMING : PLAIN;
     if (at->opcode < QK_OP_QUANTIZE && heavy_steps[at->opcode]) {
       ADD(OP_HEAVY, PLAIN, s.data, s.step, s.row_stride, at);
+    } else if (qk_is_rare(qk_type_read_by(at->opcode))) {
+      ADD(at->opcode < QK_OP_FETCH ? OP_LOAD_RARE : OP_FETCH_RARE, PLAIN, s.data, s.step, s.row_stride, at);
     } else {
       ADD(at->opcode, variant, s.data, s.step, s.row_stride, stream_of(how->slots, at->extra[0]).data);
     }

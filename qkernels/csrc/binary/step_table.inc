@@ -12,6 +12,7 @@ typedef vi32 step_function(vi32 value, vi32 operand);
 
 #define WHERE_LIGHT(...) __VA_ARGS__
 #define WHERE_HEAVY(...) __VA_ARGS__
+#define WHERE_PARTS(...)
 #define WHERE_NONE(...)
 
 #define X(name, operands, integers, floats) \

@@ -10,6 +10,9 @@ QK_INLINE vi32 shl_small_i(vi32 a, vi32 n) { return (vi32)((vu32)a << (vu32)n); 
 QK_INLINE vi32 shr_small_i(vi32 a, vi32 n) { return a >> n; }
 QK_INLINE vi32 round_small_f(vf32 a) { return v_round_small(a); }
 
+QK_INLINE vi32 add_wrapped_i(vi32 a, vi32 b) { return (vi32)((vu32)a + (vu32)b); }
+QK_INLINE vi32 wrap_i(vi32 a, vi32 bits) { return shl_small_i(a, (32 - bits) & 31) >> ((32 - bits) & 31); }
+
 QK_INLINE vi32 add_i(vi32 a, vi32 b) { return v_add_saturated(a, b); }
 QK_INLINE vi32 sub_i(vi32 a, vi32 b) { return v_sub_saturated(a, b); }
 QK_INLINE vi32 rsub_i(vi32 a, vi32 b) { return v_sub_saturated(b, a); }
@@ -48,15 +51,35 @@ QK_INLINE vf32 square_f(vf32 a) { return a * a; }
 QK_INLINE vf32 sqrt_f(vf32 a) { return v_sqrt(a); }
 QK_INLINE vi32 round_f(vf32 a) { return v_round_saturated(a); }
 
-// These round to a whole number that is still a float, with the sign of the input. From 2^23 on, every float is whole.
+// These round to a whole number that is still a float. From 2^23 on, every float is whole.
 QK_INLINE vf32 with_sign_of(vf32 value, vf32 source) { return (vf32)((vi32)v_abs(value) | ((vi32)source & INT32_MIN)); }
 QK_INLINE vf32 one_where(vi32 mask) { return (vf32)(mask & (vi32)v_float(1)); }
 QK_INLINE vf32 whole_nearest_f(vf32 a) {
   return v_select_f(v_abs(a) < 0x1p23f, with_sign_of((v_abs(a) + 0x1p23f) - 0x1p23f, a), a);
 }
-QK_INLINE vf32 whole_floor_f(vf32 a) { return whole_nearest_f(a) - one_where(whole_nearest_f(a) > a); }
+QK_INLINE vf32 whole_floor_f(vf32 a) { return v_floor(a); }
 QK_INLINE vf32 whole_ceil_f(vf32 a) { return -whole_floor_f(-a); }
 QK_INLINE vf32 whole_trunc_f(vf32 a) { return with_sign_of(whole_floor_f(v_abs(a)), a); }
+QK_INLINE vf32 whole_half_up_f(vf32 a) { return v_floor(a) + one_where(a - v_floor(a) >= 0.5f); }
+// With a full half, the float just below a tie could round up as it is added.
+QK_INLINE vf32 whole_half_away_f(vf32 a) { return with_sign_of(v_floor(v_abs(a) + 0x1.fffffep-2f), a); }
+
+QK_INLINE vf32 whole(vf32 a, qk_rounding rounding) {
+  switch (rounding) {
+    case QK_HALF_AWAY: return whole_half_away_f(a);
+    case QK_HALF_UP: return whole_half_up_f(a);
+    case QK_FLOOR: return whole_floor_f(a);
+    case QK_CEIL: return whole_ceil_f(a);
+    case QK_TRUNC: return whole_trunc_f(a);
+    default: return whole_nearest_f(a);
+  }
+}
+
+#define X(type, ...) \
+  QK_INLINE vi32 encode_##type##_f(vf32 a) { return encode_small_float(a, QK_##type); } \
+  QK_INLINE vf32 through_##type##_f(vf32 a) { return decode_small_float(encode_##type##_f(a), QK_##type); }
+QK_SMALL_FLOATS(X, )
+#undef X
 
 QK_INLINE vf32 through(vf32 a, qk_type type) {
   const vi32 packed = pack_lanes((const vi32[]){(vi32)a, (vi32)a}, type);
@@ -178,20 +201,27 @@ QK_INLINE vi32 shr_half_even_i(vi32 a, vi32 n) {
 
 // Fixed point in 64 bits, on the even lanes. `nudge` is what the double roundings add when the shift is over 31.
 QK_INLINE vi64 widen_even(vi32 a) { return v_mul_even(a, v_int(1)); }
-QK_INLINE vi64 rescale_even(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
-  const vu64 half = ((vu64){0} + 1) << ((vu64)(shift - 1) & 63);
-  const vi64 rounded = v_mul_even(a, multiplier) + ((vi64)half + widen_even(nudge));
-  return (rounded >> ((vi64)shift & 63)) + widen_even(zero_point);
+QK_INLINE vi64 rescale_even(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge,
+                            qk_fixed_rounding rounding) {
+  const vi64 count = (vi64)shift & 63;
+  const vi64 half = (vi64)(((vu64){0} + 1) << ((vu64)(shift - 1) & 63));
+  vi64 product = v_mul_even(a, multiplier);
+  if (rounding == QK_EXACT_HALF_EVEN) {
+    product += half - 1 + (vi64)((vu64)product >> (vu64)count & 1);
+  } else if (rounding != QK_EXACT_FLOOR) {
+    product += half + widen_even(nudge);
+  }
+  return (product >> count) + widen_even(zero_point);
 }
 
 QK_INLINE vi32 join_lanes(vu64 even, vu64 odd) { return (vi32)(odd ^ ((odd ^ even) & UINT32_MAX)); }
 QK_INLINE vi32 odd_lanes(vi32 a) { return (vi32)((vu64)a >> 32); }
 
-QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge) {
+QK_INLINE vi32 rescale(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point, vi32 nudge, qk_fixed_rounding rounding) {
   nudge &= shift > 31;
-  const vu64 even = (vu64)rescale_even(a, multiplier, shift, zero_point, nudge);
+  const vu64 even = (vu64)rescale_even(a, multiplier, shift, zero_point, nudge, rounding);
   const vu64 odd = (vu64)rescale_even(odd_lanes(a), odd_lanes(multiplier), odd_lanes(shift), odd_lanes(zero_point),
-                                      odd_lanes(nudge));
+                                      odd_lanes(nudge), rounding);
   const vi32 low = join_lanes(even, odd << 32), high = join_lanes(even >> 32, odd);
   return v_select(high == low >> 31, low, limit_toward(high));
 }
@@ -206,12 +236,19 @@ QK_INLINE vi32 high_product(vi32 a, vi32 multiplier, vi32 nudge, bool varies) {
 }
 QK_INLINE vi32 finish_shift_i(vi32 high, vi32 shift) { return ((high >> (shift - 32)) + 1) >> 1; }
 
-#define ROUNDING(name, nudge, varies) \
+#define RESCALE(name, nudge, rounding) \
   QK_INLINE vi32 rescale_##name##_i(vi32 a, vi32 multiplier, vi32 shift, vi32 zero_point) { \
-    return rescale(a, multiplier, shift, zero_point, nudge); \
-  } \
-  QK_INLINE vi32 high_##name##_i(vi32 a, vi32 multiplier) { return high_product(a, multiplier, nudge, varies); }
-ROUNDING(single, v_int(0), false)
-ROUNDING(double, (a & INT32_MIN) | 1 << 30, true)  // -2^30 where negative
-ROUNDING(double_up, v_int(1 << 30), false)
-#undef ROUNDING
+    return rescale(a, multiplier, shift, zero_point, nudge, rounding); \
+  }
+#define NUDGED(name, nudge, rounding) \
+  RESCALE(name, nudge, rounding) \
+  QK_INLINE vi32 high_##name##_i(vi32 a, vi32 multiplier) { \
+    return high_product(a, multiplier, nudge, rounding == QK_DOUBLE); \
+  }
+NUDGED(single, v_int(0), QK_SINGLE)
+NUDGED(double, (a & INT32_MIN) | 1 << 30, QK_DOUBLE)  // -2^30 where negative
+NUDGED(double_up, v_int(1 << 30), QK_DOUBLE_UP)
+RESCALE(half_even, v_int(0), QK_EXACT_HALF_EVEN)
+RESCALE(floor, v_int(0), QK_EXACT_FLOOR)
+#undef NUDGED
+#undef RESCALE

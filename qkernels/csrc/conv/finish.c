@@ -20,7 +20,7 @@ void qk_finish_long_piece(const qk_conv_task *task, const qk_conv_piece *piece) 
       if (gives_floats(conv)) {
         totals[i].real = (float)sum * task->factors[filter];
       } else {
-        totals[i].integer = qk_saturate(sum);
+        totals[i].integer = conv->wraps ? (int32_t)sum : qk_saturate(sum);
       }
     }
   } while (advance(&at, ONE_PIXEL, piece->pixels.extent));

@@ -7,7 +7,9 @@ enum {
   ROWS_AHEAD = 4,
 };
 
+// Such runs are cut where the result's cache lines start, which the kernel for groups could not take.
 static bool has_long_runs(const qk_plan *plan) {
+  if (plan->kernel == plan->job->groups_kernel) return false;
   return plan->run_length * element_size(plan, 0) >= plan->tuning->shortest_streamed_bytes;
 }
 

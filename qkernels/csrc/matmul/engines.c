@@ -35,7 +35,7 @@ static const qk_engine *engine_for_bf16(qk_schedule *schedule, const qk_backend 
   const qk_format *format = schedule->format;
   if (!backend->bf16)
     return because(schedule, backend->floats, "this back end has no bfloat16 product, so float32 was used");
-  if (format->float_type != QK_NO_TYPE && format->float_type != QK_BF16)
+  if (format->float_type == QK_F16)
     return because(schedule, backend->floats, "the weights are another float type, so float32 was used");
   if (format->bits < 8 && !format->near_zeros)
     return because(schedule, backend->floats, "a zero point lies outside the codes, so float32 was used");
@@ -81,9 +81,10 @@ static void set_constants(qk_schedule *schedule) {
     constants->codebook[i] = format->has_codebook ? format->codebook[i] : (float)(i - format->zero_bias);
     constants->byte_codebook[i] = format->byte_codebook[i] ^ flipped_bit;
   }
+  const float float_unit = format->float_type == QK_E4M3 ? QK_E4M3_UNIT : 1;
   schedule->parameter_use = (qk_parameter_use){
       .needs_scales = !constants->exact,
-      .unit = schedule->engine->multiplies_integers ? format->integer_unit : 1,
+      .unit = schedule->engine->multiplies_integers ? format->integer_unit : float_unit,
       .zero_bias = constants->zero_bias,
       .prefetch_bytes = schedule->tuning->weight_prefetch_bytes,
   };
@@ -113,6 +114,8 @@ static qk_source packed_source(const qk_schedule *schedule, bool in_sixteens) {
   const qk_engine *engine = schedule->engine;
   if (format->float_type == QK_F16) return QK_FROM_FLOAT16;
   if (format->float_type == QK_BF16) return QK_FROM_BFLOAT16;
+  if (format->float_type == QK_E4M3) return QK_FROM_E4M3;
+  if (format->float_type == QK_E5M2) return QK_FROM_E5M2;
   if (format->has_codebook) return format->bits == 4 ? QK_FROM_CODEBOOK : QK_SOURCES;
   if (format->bits == 8) return QK_FROM_8_BITS;
   if (format->bits != 4) return in_sixteens ? QK_FROM_2_BITS + format->bits - 2 : QK_SOURCES;

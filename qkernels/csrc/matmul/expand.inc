@@ -34,7 +34,7 @@ QK_INLINE vi32 code_at(const qk_expansion *from, int k, int v) {
 QK_INLINE vf32 value_at(qk_type type, const qk_expansion *from, int k, int group, int v) {
   if (type != QK_U8) {
     if (v * LANES >= from->width) return v_float(0);
-    return (vf32)load_lanes(from->codes + (k * from->width + v * LANES) * qk_size(type), type);
+    return load_floats(from->codes + (k * from->width + v * LANES) * qk_size(type), type);
   }
   if (from->format->has_codebook) return (vf32)v_look_up_lanes(from->format->codebook, code_at(from, k, v));
   return v_to_float(code_at(from, k, v) - zero_points_of(from, group, v));
@@ -91,6 +91,10 @@ QK_INLINE void expand(kind kind, const qk_expansion *given, qk_expanded_sheet *r
     expand_values(kind, QK_F16, &from, to);
   } else if (kind != WORDS && format->float_type == QK_BF16) {
     expand_values(kind, QK_BF16, &from, to);
+  } else if (kind != WORDS && format->float_type == QK_E4M3) {
+    expand_values(kind, QK_E4M3, &from, to);
+  } else if (kind != WORDS && format->float_type == QK_E5M2) {
+    expand_values(kind, QK_E5M2, &from, to);
   } else if (has_indices || from.constants->dequantized) {
     expand_values(kind, QK_U8, &from, to);
   } else {

@@ -38,7 +38,7 @@ void qk_finish_long_totals(const qk_matmul_task *task) {
       if (wants_floats) {
         totals[i].real = (float)sum;
       } else {
-        totals[i].integer = qk_saturate(sum);
+        totals[i].integer = matmul->wraps ? (int32_t)sum : qk_saturate(sum);
       }
     }
   }

@@ -31,7 +31,8 @@ static void convert(const qk_lowering *how, int length, const char *from, void *
     CASE(S4)
     CASE(U4)
     CASE(S16)
-    default: CASE(F32)
+    CASE(F32)
+    default: convert_from(qk_known_rare(how->type), to, from, length, how->subtracted, to_float);
   }
 #undef CASE
 }

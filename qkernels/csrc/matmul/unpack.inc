@@ -5,7 +5,9 @@ enum { LOOKS_UP_NIBBLES = VBYTES == 64 };
 
 QK_INLINE int source_bits(qk_source source) {
   switch (source) {
-    case QK_FROM_8_BITS: return 8;
+    case QK_FROM_8_BITS:
+    case QK_FROM_E4M3:
+    case QK_FROM_E5M2: return 8;
     case QK_FROM_CODEBOOK:
     case QK_FROM_SHORT_CODEBOOK: return 4;
     case QK_FROM_FLOAT16:
@@ -15,7 +17,21 @@ QK_INLINE int source_bits(qk_source source) {
 }
 
 QK_INLINE qk_type source_float_type(qk_source source) {
-  return source == QK_FROM_FLOAT16 ? QK_F16 : source == QK_FROM_BFLOAT16 ? QK_BF16 : QK_NO_TYPE;
+  switch (source) {
+    case QK_FROM_FLOAT16: return QK_F16;
+    case QK_FROM_BFLOAT16: return QK_BF16;
+    case QK_FROM_E4M3: return QK_E4M3;
+    case QK_FROM_E5M2: return QK_E5M2;
+    default: return QK_NO_TYPE;
+  }
+}
+
+// Weights are finite, so no code is special.
+QK_INLINE vf32 load_floats(const char *row, qk_type type) {
+  enum { ALL_BUT_TOP_OF_EXPONENT = 0xbfff };
+  if (type == QK_E4M3) return v_load_as_f16(row, 7, ALL_BUT_TOP_OF_EXPONENT);
+  if (type == QK_E5M2) return v_load_as_f16(row, 8, UINT16_MAX);
+  return (vf32)load_lanes(row, type);
 }
 
 QK_INLINE int unit_octets(form f) {
@@ -112,7 +128,7 @@ QK_INLINE vi32 load_quad(form f, const char *unit, int quad, const unpacker *u) 
 
 QK_INLINE vi32 load_float_codes(form f, qk_type type, const char *unit, ptrdiff_t row_bytes, int quad, int part) {
   const char *row = unit + (quad * QK_QUAD + part) * row_bytes;
-  if (f.kind == FLOATS) return load_lanes(row, type);
+  if (f.kind == FLOATS) return (vi32)load_floats(row, type);
   return v_load_u16(row) | (vi32)((vu32)v_load_u16(row + 2 * row_bytes) << 16);
 }
 

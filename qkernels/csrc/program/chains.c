@@ -58,7 +58,7 @@ bool qk_narrow_chain(qk_graph *graph, chain *steps) {
   const qk_value first = steps->links[0].operand;
   const qk_type type = qk_is_constant(graph, first) ? result : qk_type_of(graph, first);
   if (steps->mode != QK_LOAD_AS_IT_IS || qk_size(type) > 2 || qk_size(type) != qk_size(result)) return false;
-  if (type == QK_S4 || type == QK_U4 || !fits(graph, first, type)) return false;
+  if (qk_is_part_byte(type) || qk_is_small_float(type) || !fits(graph, first, type)) return false;
 
   chain narrowed = *steps;
   bool has_saturated = false;

@@ -85,13 +85,14 @@ const char *qk_graph_compile(qk_graph *graph, const qk_backend *backend) {
   return is_fused ? "fused" : "chain";
 }
 
-void qk_graph_only_converts(qk_graph *graph, const qk_backend *backend, qk_value scale, qk_value zero_point) {
+void qk_graph_only_converts(qk_graph *graph, const qk_backend *backend, qk_value scale, qk_value zero_point,
+                            qk_code_rule rule) {
   enum { TENSOR = 1 };  // the first node
   if (!qk_array_of(graph, TENSOR) || !qk_array_of(graph, scale)) return;
   const qk_type from = graph->job.operands[1].type;
   const qk_type to = graph->job.operands[0].type;
-  const qk_type code = qk_is_float(to) ? from : to;
-  const qk_type real = qk_is_float(to) ? to : from;
+  const qk_type code = qk_size(to) == 1 ? to : from;
+  const qk_type real = qk_size(to) == 1 ? from : to;
   if (qk_size(code) != 1 || code == QK_BOOL || real > QK_BF16) return;
   graph->program->groups = (qk_groups){
       .source = 1,
@@ -101,6 +102,7 @@ void qk_graph_only_converts(qk_graph *graph, const qk_backend *backend, qk_value
       .to = to,
       .scale_type = qk_type_of(graph, scale),
       .zero_point_type = qk_type_of(graph, zero_point),
+      .rule = rule,
   };
   graph->job.groups_kernel = backend->binary->groups;
 }

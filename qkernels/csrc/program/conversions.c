@@ -17,8 +17,8 @@ qk_value qk_graph_prepare_cast(qk_graph *graph, qk_value value, qk_type type) {
   const bool is_wide = qk_type_of(graph, value) == QK_F64 || (qk_is_constant(graph, value) && is_float(graph, value));
   if (is_wide && type == QK_S32) return qk_add_operation(graph, QK_OP_LOAD_ROUNDED, false, QK_NO_VALUE, value);
   if (is_wide && type != QK_F32) return qk_add_operation(graph, QK_OP_LOAD_TO_ODD, true, QK_NO_VALUE, value);
-  // float16 ends far below the first integer that float32 rounds.
-  if (type == QK_BF16 && !is_float(graph, value) && !qk_within(range_of(graph, value), EXACT_IN_FLOAT32))
+  const bool reaches_rounded_integers = type == QK_BF16 || type == QK_E8M0;
+  if (reaches_rounded_integers && !is_float(graph, value) && !qk_within(range_of(graph, value), EXACT_IN_FLOAT32))
     return qk_add_operation(graph, QK_OP_INTEGER + QK_STEP_to_odd_float, true, value, QK_NO_VALUE);
   return value;
 }
@@ -61,7 +61,7 @@ static qk_value round_to_codes(qk_graph *graph, qk_value value, int size, qk_val
 
 qk_value qk_graph_convert(qk_graph *graph, qk_value value, qk_type type, qk_value scale, qk_value zero_point) {
   if (qk_is_float(type) || scale) value = qk_as_float(graph, value);
-  if (qk_is_float(type)) return value;
+  if (qk_is_float(type)) return scale ? qk_graph_apply(graph, QK_STEP_div, value, scale) : value;
   if (type == QK_BOOL) {
     const bool is_truth = !is_float(graph, value) && qk_within(range_of(graph, value), qk_type_range(QK_BOOL));
     const qk_value zero = is_float(graph, value) ? qk_graph_real(graph, 0) : qk_graph_integer(graph, 0);
@@ -71,7 +71,27 @@ qk_value qk_graph_convert(qk_graph *graph, qk_value value, qk_type type, qk_valu
   return zero_point ? qk_graph_apply(graph, QK_STEP_add, value, zero_point) : value;
 }
 
+// Only a bound that is tighter than `unless` gets a step.
+static qk_value clamp(qk_graph *graph, qk_value value, qk_range bounds, qk_range unless) {
+  if (bounds.low > unless.low)
+    value = qk_graph_apply(graph, QK_STEP_max, value, qk_graph_integer(graph, (int32_t)bounds.low));
+  if (bounds.high < unless.high)
+    value = qk_graph_apply(graph, QK_STEP_min, value, qk_graph_integer(graph, (int32_t)bounds.high));
+  return value;
+}
+
+qk_value qk_graph_quantize(qk_graph *graph, qk_value value, qk_type type, qk_value scale, qk_value zero_point,
+                           qk_code_rule rule) {
+  if (rule.rounding != QK_HALF_EVEN) {
+    value = qk_make_whole(graph, qk_graph_convert(graph, value, QK_F32, scale, QK_NO_VALUE), rule.rounding);
+    scale = QK_NO_VALUE;
+  }
+  return clamp(graph, qk_graph_convert(graph, value, type, scale, zero_point), rule.codes, qk_type_range(type));
+}
+
 qk_value qk_graph_narrow(qk_graph *graph, qk_value value, qk_type type) {
+  if (qk_is_small_float(type))
+    return qk_graph_apply(graph, QK_STEP_through_E4M3 + (type - QK_E4M3), value, QK_NO_VALUE);
   if (type == QK_F16) return qk_graph_apply(graph, QK_STEP_through_float16, value, QK_NO_VALUE);
   if (type == QK_BF16) return qk_graph_apply(graph, QK_STEP_through_bfloat16, value, QK_NO_VALUE);
   if (type == QK_F32) {
@@ -79,23 +99,23 @@ qk_value qk_graph_narrow(qk_graph *graph, qk_value value, qk_type type) {
     return qk_type_of(graph, value) == QK_F64 ? qk_graph_apply(graph, QK_STEP_mul, value, qk_graph_real(graph, 1))
                                               : value;
   }
-  const qk_range codes = qk_type_range(type);
-  if (range_of(graph, value).low < codes.low)
-    value = qk_graph_apply(graph, QK_STEP_max, value, qk_graph_integer(graph, (int32_t)codes.low));
-  if (range_of(graph, value).high > codes.high)
-    value = qk_graph_apply(graph, QK_STEP_min, value, qk_graph_integer(graph, (int32_t)codes.high));
-  return value;
+  return clamp(graph, value, qk_type_range(type), range_of(graph, value));
 }
 
 // The type that the kernel packs a result's lanes into.
 static qk_type packed_type(qk_type type) {
-  return type == QK_F32 ? QK_S32 : type == QK_BOOL || type == QK_S4 || type == QK_U4 ? QK_U8 : type;
+  if (type == QK_F32) return QK_S32;
+  return qk_size(type) == 1 && type != QK_S8 ? QK_U8 : type;
 }
 
 void qk_graph_store(qk_graph *graph, int slot, qk_value value) {
   const qk_type type = graph->job.operands[slot].type;
-  if (type == QK_S4 || type == QK_U4) value = qk_graph_narrow(graph, value, type);
-  if (type == QK_S4) value = qk_graph_apply(graph, QK_STEP_and, value, qk_graph_integer(graph, 15));
+  const qk_range codes = qk_type_range(type);
+  if (qk_is_small_float(type))
+    value = qk_add_operation(graph, QK_OP_FLOAT + QK_STEP_encode_E4M3 + (type - QK_E4M3), false, value, QK_NO_VALUE);
+  if (qk_is_part_byte(type)) value = qk_graph_narrow(graph, value, type);
+  if (qk_is_part_byte(type) && codes.low < 0)
+    value = qk_graph_apply(graph, QK_STEP_and, value, qk_graph_integer(graph, (int32_t)(codes.high - codes.low)));
   qk_graph_node(graph, &(qk_node){QK_OP_STORE + packed_type(type), .inputs = {(uint16_t)value}, .slot = (uint8_t)slot});
 }
 

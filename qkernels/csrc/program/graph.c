@@ -5,7 +5,7 @@
 
 #include "nodes.h"
 
-enum { NONE, LIGHT, HEAVY };
+enum { NONE, LIGHT, HEAVY, PARTS };
 #define X(name, operands, integers, floats) {#name, operands, integers != NONE, floats != NONE, floats == HEAVY},
 const qk_step_info qk_steps[QK_STEP_COUNT] = {QK_STEPS(X)};
 #undef X
@@ -93,9 +93,17 @@ qk_value qk_as_float(qk_graph *graph, qk_value value) {
   return qk_add_operation(graph, QK_OP_INTEGER + QK_STEP_to_float, true, value, QK_NO_VALUE);
 }
 
+qk_value qk_make_whole(qk_graph *graph, qk_value value, qk_rounding rounding) {
+  return qk_add_operation(graph, QK_OP_FLOAT + QK_STEP_whole_nearest + (int)rounding, true, value, QK_NO_VALUE);
+}
+
 static qk_value add_step(qk_graph *graph, qk_step step, qk_value value, qk_value operand) {
-  const bool rounds = step == QK_STEP_round;
+  const bool rounds = qk_is_rounding(step);
   if (rounds && !is_float(graph, value)) return value;
+  if (rounds && step != QK_STEP_round) {
+    value = qk_make_whole(graph, value, (qk_rounding)(step - QK_STEP_round));
+    step = QK_STEP_round;
+  }
   qk_node node;
   if (is_float(graph, value) || is_float(graph, operand) || !qk_steps[step].on_integers) {
     value = qk_as_float(graph, value);
@@ -198,24 +206,26 @@ qk_value qk_graph_select(qk_graph *graph, qk_value condition, qk_value chosen, q
   return qk_graph_node(graph, &node);
 }
 
-qk_value qk_graph_rescale(qk_graph *graph, qk_value value, int rounding, qk_value multiplier, qk_value shift,
-                          qk_value zero_point) {
-  // Up to a shift of 31 all roundings are single, and a small multiplier can be scaled up with its shift.
-  if (qk_is_constant(graph, multiplier) && qk_is_constant(graph, shift) && range_of(graph, shift).low <= 31) {
+qk_value qk_graph_rescale(qk_graph *graph, qk_value value, qk_fixed_rounding rounding, qk_value multiplier,
+                          qk_value shift, qk_value zero_point) {
+  const bool rounds_half_up = rounding <= QK_DOUBLE_UP;
+  const bool has_constants = qk_is_constant(graph, multiplier) && qk_is_constant(graph, shift);
+  // Up to a shift of 31 the double roundings are single, and a small multiplier can be scaled up with its shift.
+  if (rounds_half_up && has_constants && range_of(graph, shift).low <= 31) {
     const int32_t factor = (int32_t)range_of(graph, multiplier).low;
     const int32_t count = (int32_t)range_of(graph, shift).low;
     const int doublings = QK_MIN(32 - count, __builtin_clz(factor | 1) - 1);
     multiplier = qk_graph_integer(graph, factor << doublings);
     shift = qk_graph_integer(graph, count + doublings);
-    rounding = 0;
+    rounding = QK_SINGLE;
   }
-  if (range_of(graph, shift).low >= 32) {
-    value = add_step(graph, QK_STEP_high_single + rounding, value, multiplier);
+  if (rounds_half_up && range_of(graph, shift).low >= 32) {
+    value = add_step(graph, QK_STEP_high_single + (int)rounding, value, multiplier);
     value = add_step(graph, QK_STEP_finish_shift, value, shift);
-  } else if (qk_within(range_of(graph, shift), (qk_range){31, 31})) {
+  } else if (rounds_half_up && qk_within(range_of(graph, shift), (qk_range){31, 31})) {
     value = add_step(graph, QK_STEP_high_double_up, value, multiplier);
   } else {
-    qk_node node = operation(QK_OP_INTEGER + QK_STEP_rescale_single + rounding, false, value, multiplier);
+    qk_node node = operation(QK_OP_INTEGER + QK_STEP_rescale_single + (int)rounding, false, value, multiplier);
     node.inputs[2] = (uint16_t)shift;
     node.inputs[3] = (uint16_t)(zero_point ? zero_point : qk_graph_integer(graph, 0));
     return qk_graph_node(graph, &node);

@@ -9,6 +9,7 @@ QK_INLINE bool is_float(const qk_graph *graph, qk_value value) { return graph->n
 QK_INLINE qk_range range_of(const qk_graph *graph, qk_value value) { return graph->nodes[value].range; }
 
 qk_value qk_as_float(qk_graph *graph, qk_value value);
+qk_value qk_make_whole(qk_graph *graph, qk_value value, qk_rounding rounding);  // the float stays one
 // A node of one opcode. Unless it is a float, it may be any int32.
 qk_value qk_add_operation(qk_graph *graph, int opcode, bool is_float, qk_value first, qk_value second);
 

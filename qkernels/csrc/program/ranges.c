@@ -24,6 +24,11 @@ static qk_range same_width(qk_range a) {
   return (qk_range){a.low < 0 ? ~mask : 0, mask};
 }
 
+static qk_range signed_integers(int64_t bits) {
+  const int64_t half = INT64_C(1) << (QK_MAX(QK_MIN(bits, 32), 1) - 1);
+  return (qk_range){-half, half - 1};
+}
+
 // An operand that is not negative is a mask, which the result cannot exceed.
 static qk_range common_bits(qk_range a, qk_range b) {
   if (a.low >= 0 && b.low >= 0) return (qk_range){0, QK_MIN(a.high, b.high)};
@@ -73,6 +78,7 @@ static qk_range before_saturation(qk_step step, qk_range a, qk_range b) {
     case QK_STEP_shr_half_up:
     case QK_STEP_shr_half_away:
     case QK_STEP_shr_half_even: return shifted(a, b, true);
+    case QK_STEP_wrap: return signed_integers(b.high);
     case QK_STEP_finish_shift: return (qk_range){-(1 << 30), 1 << 30};
     default: return ANY_INT32;
   }

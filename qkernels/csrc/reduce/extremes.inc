@@ -157,12 +157,18 @@ QK_INLINE extremes load_extremes(const qk_extremes *found, ptrdiff_t first, ptrd
   return e;
 }
 
-static bool fit_ranges(const qk_extremes *found, qk_type code, qk_range codes, bool symmetric, float *scales,
+// The largest power of two that is not above a normal float.
+QK_INLINE vf32 leading_power(vf32 value) { return (vf32)((vi32)value & QK_FLOAT32_EXPONENT_MASK); }
+
+static bool fit_ranges(const qk_extremes *found, qk_type code, qk_range codes, qk_fit fit, float *scales,
                        char *zero_points) {
+  const bool symmetric = fit != QK_ASYMMETRIC;
   const float lowest = (float)codes.low, highest = (float)codes.high, steps = highest - lowest;
-  const float half_steps = (float)((codes.high - codes.low) / 2);
+  const float half_steps =
+      qk_is_float(code) ? qk_largest_small_float(qk_small_float_of(code)) : (float)((codes.high - codes.low) / 2);
   const float middle = (float)((codes.low + codes.high + 1) >> 1);
-  const int size = qk_size(code), stored_bits = code == QK_S4 ? 15 : (1 << 8 * size) - 1;
+  const int size = qk_size(code);
+  const int stored_bits = (int)(qk_type_range(code).high - qk_type_range(code).low);
   vi32 finite = v_int(-1);
   for (ptrdiff_t i = 0; i < found->count; i += LANES) {
     const ptrdiff_t lanes = QK_MIN(LANES, found->count - i);
@@ -174,6 +180,10 @@ static bool fit_ranges(const qk_extremes *found, qk_type code, qk_range codes, b
     if (!v_all_differ(scale < __builtin_inff(), 0))
       scale = v_select_f(scale < __builtin_inff(), scale, (high / 2 - low / 2) / (steps / 2));
     scale = v_select_f(width == 0, v_float(1), v_at_least(scale, v_float(0x1p-126f)));
+    if (fit == QK_POWER_OF_TWO) {
+      const vf32 power = leading_power(v_at_least(high, -low)) / leading_power(v_float(half_steps));
+      scale = v_at_least(power, v_float(0x1p-127f));
+    }
     const vf32 zero_point = symmetric ? v_float(middle) : v_at_most(lowest - low / scale, v_float(highest));
     const vi32 rounded = v_round(zero_point) & stored_bits;
     const vi32 packed = size == 1 ? v_pack_u8((vi32[4]){rounded}) : v_pack_u16(rounded, rounded);

@@ -1,12 +1,12 @@
 // The ranges that arguments are checked against.
 
-// Calls `body` with `type` as a constant.
+// Runs BODY with `type`, as a constant unless it is rare.
 #define TYPE_CASE(name, ...) \
   case QK_##name: BODY(QK_##name); break;
 #define FOR_TYPE(type) \
   switch (type) { \
-    QK_TYPES(TYPE_CASE) \
-    default: break; \
+    QK_COMMON_TYPES(TYPE_CASE) \
+    default: BODY(qk_known_rare(type)); \
   }
 
 // Lanes would drop the very bits that we are looking for.

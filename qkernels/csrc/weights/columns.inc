@@ -115,6 +115,8 @@ static void read_weights(const qk_format *format, const char *matrix, ptrdiff_t 
       switch (format->float_type) {
         CASE(QK_F16)
         CASE(QK_BF16)
+        CASE(QK_E4M3)
+        CASE(QK_E5M2)
         default: CASE(QK_U8)
       }
 #undef CASE

@@ -7,8 +7,7 @@ QK_INLINE vf32 load_field(qk_field_type type, const char *from) {
     case QK_UINT8_FIELD: return v_to_float(v_load_u8(from));
     case QK_INT8_FIELD: return v_to_float(v_load_s8(from));
     case QK_POWER_FIELD: return v_scale(v_float(1), v_to_float(v_load_u8(from) - 128));
-    case QK_E4M3_FIELD:
-      return decode_small_float(v_load_u8(from), (small_float){.exponent_bits = 4, .mantissa_bits = 3});
+    case QK_E4M3_FIELD: return (vf32)load_lanes(from, QK_E4M3);
     default: return v_float(1);
   }
 }

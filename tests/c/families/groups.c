@@ -10,7 +10,7 @@ enum { TRIALS = 24 };
 enum { RESULT, SOURCE, SCALE, ZERO_POINT };
 
 static const qk_type REALS[] = {QK_F32, QK_F16, QK_BF16};
-static const qk_type CODES[] = {QK_S8, QK_U8, QK_S4, QK_U4};
+static const qk_type CODES[] = {QK_S8, QK_U8, QK_S4, QK_U4, QK_S2, QK_U2, QK_E4M3, QK_E2M1};
 
 typedef struct {
   qk_kernel *kernel;
@@ -45,16 +45,17 @@ static double reference(const operand *operands, bool has_zero_point, ptrdiff_t 
   const float value = value_before(&operands[SOURCE], row, col);
   const float scale = value_before(&operands[SCALE], row, col);
   const float zero_point = has_zero_point ? value_before(&operands[ZERO_POINT], row, col) : 0;
+  if (qk_is_small_float(operands[RESULT].type)) return value / scale;
   if (qk_is_float(operands[RESULT].type)) return (value - zero_point) * scale;
   return quantized(value, scale, zero_point);
 }
 
 static void trial(const void *argument) {
   const subject *s = argument;
-  const bool quantizes = qk_is_float(s->from);
+  const bool quantizes = qk_size(s->to) == 1;
   const qk_type code = quantizes ? s->to : s->from;
   const shape shape = random_groups();
-  const bool has_zero_point = !one_in(3);
+  const bool has_zero_point = !qk_is_float(code) && !one_in(3);
   const int count = 1 + (has_zero_point ? ZERO_POINT : SCALE);
 
   operand operands[1 + ZERO_POINT];
@@ -76,6 +77,7 @@ static void trial(const void *argument) {
       .to = s->to,
       .scale_type = operands[SCALE].type,
       .zero_point_type = has_zero_point ? operands[ZERO_POINT].type : QK_S32,
+      .rule = qk_plain_rule(s->to),
   });
   run_elementwise(s->kernel, (qk_context){.program = &program}, operands, count, shape);
   for (ptrdiff_t row = 0; row < shape.rows; row++)

@@ -162,8 +162,9 @@ typedef struct {
 static void make_fit_call(const void *arguments) {
   const fit_call *call = arguments;
   const fitting *f = call->fitting;
-  *call->all_finite = f->kernels->fit_ranges(&call->found, f->code, qk_type_range(f->code), f->symmetric, call->scales,
-                                             call->zero_points);
+  *call->all_finite =
+      f->kernels->fit_ranges(&call->found, f->code, qk_type_range(f->code), f->symmetric ? QK_SYMMETRIC : QK_ASYMMETRIC,
+                             call->scales, call->zero_points);
 }
 
 enum { MOST_COPIES = 3, VALUES_PER_COPY = 2, MOST_RANGES = 70, TIMED_RANGES = 1024 };
@@ -225,7 +226,7 @@ void check_reduce(const qk_backend *backend) {
     check(extremes_trial, &s, TRIALS, "extremes of %s", type_name(type));
     check(channels_trial, &s, CHANNEL_TRIALS, "extremes of %s, by channel", type_name(type));
   }
-  const qk_type codes[] = {QK_S8, QK_U8, QK_S16, QK_U16, QK_S4, QK_U4};
+  const qk_type codes[] = {QK_S8, QK_U8, QK_S16, QK_U16, QK_S4, QK_U4, QK_S2, QK_U2};
   for (int i = 0; i < COUNT_OF(codes); i++) {
     fitting f = {.kernels = backend->reduce, .code = codes[i]};
     check(fit_trial, &f, TRIALS, "fit_ranges to %s", type_name(f.code));

@@ -93,6 +93,12 @@ static lane round_small(float value) {
   return integer_lane(isnan(value) ? 0 : fmin(fmax(value, -limit), limit));
 }
 
+static lane code_lane(float value, qk_type type) {
+  uint8_t code;
+  store_element(&code, type, value);
+  return integer_lane(code);
+}
+
 static lane function(double exact, double least_error) {
   enum { MOST_ULPS = 4 };
   const float magnitude = fminf(fabsf((float)exact), FLT_MAX);
@@ -132,6 +138,13 @@ lane float_step(qk_step step, lane value, lane operand) {
     case QK_STEP_round_small: return round_small(a);
     case QK_STEP_flip: return (lane){.bits = value.bits ^ operand.bits, .is_float = true};
     case QK_STEP_where: return (lane){.bits = b != 0 ? value.bits : 0, .is_float = true};
+    case QK_STEP_whole_half_away: return float_lane(roundf(a));
+    case QK_STEP_whole_half_up: return float_lane((float)floor(a + 0.5));
+    case QK_STEP_whole_floor: return float_lane(floorf(a));
+    case QK_STEP_whole_ceil: return float_lane(ceilf(a));
+    case QK_STEP_whole_trunc: return float_lane(truncf(a));
+    case QK_STEP_encode_E4M3: return code_lane(a, QK_E4M3);
+    case QK_STEP_encode_E5M2: return code_lane(a, QK_E5M2);
     case QK_STEP_exp: return function(exp(a), FLT_MIN);
     case QK_STEP_tanh: return function(tanh(a), FLT_MIN);
     case QK_STEP_sigmoid: return function(sigmoid(a), FLT_MIN);

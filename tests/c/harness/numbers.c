@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "qkernels/small_floats.h"
+
 // One member for each way in which an element is stored.
 typedef union {
   int8_t s8;
@@ -37,14 +39,18 @@ float float_of(uint32_t bits) { return (element){.u32 = bits}.f32; }
 
 static int infinity_bits(half_format format) { return (2 * format.bias + 1) << format.fraction_bits; }
 
+// Subnormals have the exponent of the smallest normals, without the leading one.
+static double finite_magnitude(int magnitude, half_format format) {
+  const int exponent = QK_MAX(magnitude >> format.fraction_bits, 1);
+  const int significand = magnitude - ((exponent - 1) << format.fraction_bits);
+  return ldexp(significand, exponent - format.bias - format.fraction_bits);
+}
+
 static double decode_half(uint16_t bits, half_format format) {
   const int magnitude = bits & ~HALF_SIGN;
   const double sign = bits & HALF_SIGN ? -1 : 1;
   if (magnitude >= infinity_bits(format)) return copysign(magnitude == infinity_bits(format) ? INFINITY : NAN, sign);
-  // Subnormals have the exponent of the smallest normals, without the leading one.
-  const int exponent = QK_MAX(magnitude >> format.fraction_bits, 1);
-  const int significand = magnitude - ((exponent - 1) << format.fraction_bits);
-  return sign * ldexp(significand, exponent - format.bias - format.fraction_bits);
+  return sign * finite_magnitude(magnitude, format);
 }
 
 static uint16_t encode_half(double value, half_format format) {
@@ -55,6 +61,31 @@ static uint16_t encode_half(double value, half_format format) {
   const int significand = (int)rint(ldexp(fabs(value), format.fraction_bits + format.bias - exponent));
   const int magnitude = ((exponent - 1) << format.fraction_bits) + significand;  // rounding up carries by itself
   return sign | QK_MIN(magnitude, infinity_bits(format));
+}
+
+static double decode_small(int code, qk_type type) {
+  if (type == QK_E8M0) return code == UINT8_MAX ? NAN : ldexp(1, code - 127);
+  const qk_small_float format = qk_small_float_of(type);
+  const int sign_bit = 1 << qk_magnitude_bits(format);
+  const int magnitude = code & (sign_bit - 1);
+  const double sign = code & sign_bit ? -1 : 1;
+  if (magnitude > format.largest_code) return copysign(magnitude % (1 << format.mantissa_bits) ? NAN : INFINITY, sign);
+  const half_format as_half = {format.mantissa_bits, (1 << (format.exponent_bits - 1)) - 1};
+  return sign * finite_magnitude(magnitude, as_half);
+}
+
+// By trying every code. A tie goes to the even one or, among powers of two, up.
+static int encode_small(double value, qk_type type) {
+  const qk_small_float format = qk_small_float_of(type);
+  if (isnan(value)) return format.nan_code;
+  const bool is_power = type == QK_E8M0;
+  const double magnitude = is_power ? value : fabs(value);
+  int code = 0;
+  for (; code < format.largest_code; code++) {
+    const double tie = (decode_small(code, type) + decode_small(code + 1, type)) / 2;
+    if (magnitude < tie || (magnitude == tie && code % 2 == 0 && !is_power)) break;
+  }
+  return code | (!is_power && signbit(value)) << qk_magnitude_bits(format);
 }
 
 double load_element(const void *from, qk_type type) {
@@ -74,9 +105,10 @@ double load_element(const void *from, qk_type type) {
     case QK_S32: return e.s32;
     case QK_S64: return (double)e.s64;
     case QK_BOOL: return e.u8 != 0;
-    case QK_NO_TYPE: break;
+    case QK_S2: return ((e.u8 & 3) ^ 2) - 2;
+    case QK_U2: return e.u8 & 3;
+    default: return decode_small(e.u8, type);
   }
-  __builtin_trap();
 }
 
 static int64_t saturate(double value, qk_type type) {
@@ -95,7 +127,10 @@ void store_element(void *to, qk_type type, double value) {
     case QK_BF16: e.u16 = encode_half(value, BFLOAT16); break;
     case QK_F64: e.f64 = value; break;
     case QK_S4: e.s64 = saturate(value, type) & NIBBLE; break;
-    default: e.s64 = saturate(value, type); break;  // whose low bytes come first
+    case QK_S2: e.s64 = saturate(value, type) & 3; break;
+    default:
+      e.s64 = qk_is_small_float(type) ? encode_small(value, type) : saturate(value, type);
+      break;  // whose low bytes come first
   }
   memcpy(to, &e, qk_size(type));
 }
@@ -122,7 +157,7 @@ bool is_same(double a, double b) {
 }
 
 bool holds(const void *got, qk_type type, double want) {
-  if (qk_is_float(type) && isnan(want)) return isnan(load_element(got, type));
+  if (isnan(want) && isnan(converted(want, type))) return isnan(load_element(got, type));
   element e;
   store_element(&e, type, want);
   return memcmp(got, &e, qk_size(type)) == 0;
