@@ -55,8 +55,9 @@ static qk_type lane_type(qk_type element) { return qk_is_float(element) ? QK_F32
 
 // The lanes past `count` must be 0.
 static void expect_widened(vi32 got, const char *from, qk_type type, ptrdiff_t count) {
+  static const char PADDING[sizeof(double)];
   for (int lane = 0; lane < LANES; lane++)
-    expect_lane(got, lane_type(type), lane, lane < count ? load_lane(from + lane * qk_size(type), type) : 0);
+    expect_lane(got, lane_type(type), lane, load_lane(lane < count ? from + lane * qk_size(type) : PADDING, type));
 }
 
 typedef struct {
