@@ -24,6 +24,7 @@ SUPPORTED: dict[str, list[Any]] = {
     "is_decoder": [None, False],
 }
 X_GROUP_SIZE = 128  # a few channels of these models are far larger than the rest, and spoil only their own group
+TOKENS_AT_ONCE = 256  # for each thread; what one layer leaves for the next then stays in the cache
 
 
 class Linear:
@@ -91,9 +92,14 @@ class Encoder:
         if length > len(self.positions):
             raise ValueError(f"a sentence has {length} tokens; the model takes at most {len(self.positions)}")
         x = self.norm(qk.binary("add", self.words[ids], self.positions[:length], out_dtype=np.float32))
-        mask = None if is_real is None else is_real[:, None, None, :]
-        for layer in self.layers:
-            x = layer(x, mask)
+        together = max(TOKENS_AT_ONCE * qk.get_num_threads() // length, 1)
+        for start in range(0, len(x), together):
+            some = slice(start, start + together)
+            mask = None if is_real is None else is_real[some, None, None, :]
+            states = x[some]
+            for layer in self.layers:
+                states = layer(states, mask)
+            x[some] = states
         return x
 
     def embed(self, sentences: list[list[int]]) -> Array:

@@ -20,6 +20,10 @@ typedef enum {
 
 QK_INLINE bool qk_is_reduction(qk_row_op op) { return op <= QK_ABSMAX; }
 
+enum { QK_SHORTEST_ALONG = 16 };  // Shorter rows are transposed, so that they fill vectors.
+
+enum { QK_SHORT_REDUCTION = 32 };  // So many values can be added up in a lane.
+
 // Rows of adjacent lanes.
 typedef struct {
   char *const *rows;
@@ -49,9 +53,13 @@ typedef struct {
 typedef struct qk_row_kernels {
   void (*reduce_along)(qk_row_op op, bool is_float, qk_block x, qk_total *by_row);
   void (*reduce_across)(qk_row_op op, bool is_float, qk_block x, qk_total *by_column);
+  // A whole reduction across up to QK_SHORT_REDUCTION rows, into 32-bit lanes.
+  void (*reduce_few_rows)(qk_row_op op, bool is_float, qk_block x, char *to);
   void (*sum_squares)(qk_block x, const float *centres, qk_total *by_row);
   void (*sum_exponentials)(qk_block x, const float *centres, char *const *to, qk_total *by_row);
   void (*normalize)(qk_block x, const qk_normalization *how, char *const *to);
+  // Softmax or a norm down each column of fewer than QK_SHORTEST_ALONG rows. The gain and the bias run down them too.
+  void (*transform_columns)(qk_row_op op, qk_block x, const qk_normalization *how, float epsilon, char *const *to);
   void (*rotate)(qk_block x, const qk_rotation *how, char *const *to);
 } qk_row_kernels;
 

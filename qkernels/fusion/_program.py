@@ -14,25 +14,34 @@ from qkernels.fusion._capture import empty, evaluate, window_on
 from qkernels.fusion._fused import IS_FIXED, IS_NEW, Shortcut
 from qkernels.fusion._nodes import Formula
 from qkernels.fusion._passes import Pass, cut_axis, is_cut, passes_of
-from qkernels.fusion._steps import Call, with_leaves
+from qkernels.fusion._steps import Call
 from qkernels.fusion._windows import Access, Buffer
 
 type Memory = dict[Buffer, Any]
 
 
-def _bound(memory: Memory, cut: Any, value: Any) -> Any:
+def _window(memory: Memory, cut: Any, access: Access) -> Array:
     """`cut` narrows an access to the current block, or is None."""
-    if type(value) is Access:
-        buffer, offset, shape, strides = cut(value) if cut else value
-        return window_on(memory[buffer], offset, shape, strides)
-    if type(value) is Formula:
-        inputs, more_outs = (tuple([_bound(memory, cut, access) for access in accesses]) for accesses in value[1:])
-        return Expression(value.fragment, inputs, more_outs)
-    return memory[value] if type(value) is Buffer else value
+    buffer, offset, shape, strides = cut(access) if cut else access
+    return window_on(memory[buffer], offset, shape, strides)
+
+
+def _bound(memory: Memory, cut: Any, value: Any) -> Any:
+    """As `with_leaves`, which would take longer than a small call does."""
+    kind = type(value)
+    if kind is Access:
+        return _window(memory, cut, value)
+    if kind is Formula:
+        inputs = tuple([_window(memory, cut, access) for access in value.inputs])
+        return Expression(value.fragment, inputs, tuple([_window(memory, cut, access) for access in value.more_outs]))
+    if kind is tuple or kind is list:
+        return kind([_bound(memory, cut, item) for item in value])
+    return memory[value] if kind is Buffer else value
 
 
 def _run_call(call: Call, memory: Memory, cut: Any = None) -> None:
-    arguments, keywords = with_leaves((call.arguments, call.keywords), partial(_bound, memory, cut))
+    arguments = [_bound(memory, cut, value) for value in call.arguments]
+    keywords = {name: _bound(memory, cut, value) for name, value in call.keywords.items()}
     returned = call.function(*arguments, **keywords)
     if call.takes_out:
         return

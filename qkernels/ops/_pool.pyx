@@ -12,6 +12,8 @@ from qkernels.core._result cimport store
 from qkernels.core._runtime cimport core
 from qkernels.ops._conv cimport along_axis, place_windows, read_axes
 
+import functools
+
 import numpy as np
 
 from qkernels.core._dispatch import public
@@ -30,13 +32,14 @@ cdef int check_is_the_same_in_each_window(parameter, str name, int ndim) except 
     return 0
 
 
+cdef object describe_axis(const qk_window_axis *window):
+    return Axis(window.length, window.results, window.taps, window.stride, window.dilation, window.before)
+
+
 cdef object counts_of(list axes, bint count_padding):
     """Of the cells in each window. Usually they are all the same."""
-    counts = np.ones((), np.float32)
-    for axis in axes:
-        cells = np.float32([axis.taps] if count_padding else cells_inside(axis))
-        counts = np.multiply.outer(counts, cells[:1] if (cells == cells[0]).all() else cells)
-    return counts[..., None]
+    cells = [np.float32([axis.taps]) if count_padding else cells_inside(axis) for axis in axes]
+    return functools.reduce(np.multiply.outer, cells)[..., None]
 
 
 @public
@@ -64,7 +67,7 @@ def pool(op, x, size, *, stride=None, padding=0, dilation=1, count_padding=False
     place_windows(call, windows, count, size if stride is None else stride, padding, dilation)
     call.job.shape[count + 1] = image.shape[count + 1]
     call.fix_axis(-1, None)
-    axes = [Axis(**<dict>windows[i]) for i in reversed(range(count))]
+    axes = [describe_axis(&windows[i]) for i in reversed(range(count))]
     if (op == "max" or (op == "mean" and not count_padding)) and any(map(has_empty_windows, axes)):
         raise ValueError(f"padding is {padding!r}, so some windows lie outside the image, and have no {op}")
     if call.tracing:

@@ -3,7 +3,7 @@ stretch. One stretch of each axis makes a region, whose windows are a plain view
 
 import itertools
 import math
-from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +15,7 @@ from qkernels.ops._elementwise import binary
 from qkernels.ops._rows import reduce
 
 MOST_CHAINED_TAPS = 32  # Up to this, a chain over the taps is faster, because it can stay in narrow lanes.
+MOST_SMALL_TERMS = 1 << 14  # So many 16-bit integers, less their zero point, add up within int32.
 
 
 class Axis(NamedTuple):
@@ -30,9 +31,12 @@ class _Stretch(NamedTuple):
     results: slice
     taps: int
     pixels: slice  # that the first of those taps reads
+    pixels_by_tap: list[slice]  # unless there are too many to chain
 
 
-def _stretches(axis: Axis) -> Iterator[_Stretch]:
+@lru_cache(maxsize=64)
+def _stretches(axis: Axis) -> list[_Stretch]:
+    found = []
     result = 0
     while result < axis.results:
         origin = result * axis.stride - axis.before
@@ -43,8 +47,12 @@ def _stretches(axis: Axis) -> Iterator[_Stretch]:
         count = min(room // axis.stride + 1, axis.results - result) if is_whole else 1
         start = origin + first_tap * axis.dilation
         pixels = slice(start, start + (count - 1) * axis.stride + 1, axis.stride)
-        yield _Stretch(slice(result, result + count), max(last_tap - first_tap + 1, 0), pixels)
+        taps = max(last_tap - first_tap + 1, 0)
+        shifts = range(0, taps * axis.dilation, axis.dilation) if taps <= MOST_CHAINED_TAPS else ()
+        by_tap = [slice(pixels.start + shift, pixels.stop + shift, pixels.step) for shift in shifts]
+        found.append(_Stretch(slice(result, result + count), taps, pixels, by_tap))
         result += count
+    return found
 
 
 def has_empty_windows(axis: Axis) -> bool:
@@ -52,26 +60,21 @@ def has_empty_windows(axis: Axis) -> bool:
 
 
 def cells_inside(axis: Axis) -> Array:
-    cells = np.empty(axis.results, np.intp)
-    for stretch in _stretches(axis):
+    """For each window, or just one number if that is the same for all."""
+    stretches = _stretches(axis)
+    if len(stretches) == 1:
+        return np.array([stretches[0].taps], np.float32)
+    cells = np.empty(axis.results, np.float32)
+    for stretch in stretches:
         cells[stretch.results] = stretch.taps
     return cells
 
 
-def _shifted(stretch: _Stretch, axis: Axis) -> list[slice]:
-    pixels = stretch.pixels
-    shifts = range(0, stretch.taps * axis.dilation, axis.dilation)
-    return [slice(pixels.start + shift, pixels.stop + shift, pixels.step) for shift in shifts]
-
-
-def _chain_taps(
-    step: Any, x: Array, axes: list[Axis], region: tuple[_Stretch, ...], zero_point: Any, out: Array
-) -> None:
-    first, *others = (x[:, *pixels] for pixels in itertools.product(*map(_shifted, region, axes, strict=True)))
-    steps = [(step, tap) for tap in others[1:]]
+def _chain_taps(step: Any, taps: list[Array], zero_point: Any, out: Array) -> None:
+    steps = [(step, tap) for tap in taps[2:]]
     if zero_point is not None:
-        steps.append(("sub", np.asarray(zero_point, np.int32) * (len(others) + 1)))
-    binary(step, first, others[0], post_ops=steps, out=out)
+        steps.append(("sub", zero_point * len(taps)))
+    binary(step, taps[0], taps[1], post_ops=steps, out=out)
 
 
 def _reduce_taps(
@@ -85,15 +88,15 @@ def _reduce_taps(
     reduce(op, windows, tuple(range(len(axes))), x_zero_point=zeros, out=out)
 
 
-def _reduce_regions(op: str, x: Array, axes: list[Axis], zero_point: Any, out: Array) -> None:
-    can_chain = op == "max" or x.itemsize <= 2 or x.dtype.kind == "f"  # a chain of wide integers could saturate early
+def _reduce_regions(op: str, x: Array, axes: list[Axis], zero_point: Any, out: Array, *, can_chain: bool) -> None:
     for region in itertools.product(*map(_stretches, axes)):
-        taps = math.prod(stretch.taps for stretch in region)
-        results = out[:, *(stretch.results for stretch in region)]
+        taps = math.prod([stretch.taps for stretch in region])
+        results = out[:, *[stretch.results for stretch in region]]
         if not taps:
             results[...] = 0
         elif can_chain and 1 < taps <= MOST_CHAINED_TAPS:
-            _chain_taps("max" if op == "max" else "add", x, axes, region, zero_point, results)
+            views = [x[:, *pixels] for pixels in itertools.product(*[stretch.pixels_by_tap for stretch in region])]
+            _chain_taps("max" if op == "max" else "add", views, zero_point, results)
         else:
             _reduce_taps("max" if op == "max" else "sum", x, axes, region, zero_point, results)
 
@@ -101,11 +104,16 @@ def _reduce_regions(op: str, x: Array, axes: list[Axis], zero_point: Any, out: A
 @composite
 def reduce_windows(op: Literal["max", "sum", "mean"], x: Array, axes: list[Axis], zero_point: Any, out: Array) -> None:
     """For a mean, this gives the sums."""
-    if op != "max":
-        return _reduce_regions(op, x, axes, zero_point, out)
-    # A maximum can be taken one axis at a time, which reads fewer cells, and mostly in long rows.
+    if zero_point is not None and type(zero_point) is not int:
+        zero_point = np.asarray(zero_point, np.int32)
+    has_floats = out.dtype == np.float32
+    cannot_saturate = x.itemsize <= 2 and math.prod([axis.taps for axis in axes]) <= MOST_SMALL_TERMS
+    if op != "max" and (has_floats or not cannot_saturate):
+        return _reduce_regions(op, x, axes, zero_point, out, can_chain=has_floats)
+    # Where the order is of no account, one axis at a time reads fewer cells, and mostly in long rows.
     for i, axis in enumerate(axes):
         shape = (*x.shape[: i + 1], axis.results, *x.shape[i + 2 :])
         reduced = out if i == len(axes) - 1 else np.empty(shape, out.dtype)
-        _reduce_regions(op, x.swapaxes(1, i + 1), [axis], None, reduced.swapaxes(1, i + 1))
+        _reduce_regions(op, x.swapaxes(1, i + 1), [axis], zero_point, reduced.swapaxes(1, i + 1), can_chain=True)
         x = reduced
+        zero_point = None

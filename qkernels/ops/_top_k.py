@@ -1,4 +1,4 @@
-"""matmul_top_k: multiplies by a strip of columns at a time, and keeps the products that could be among the best."""
+"""matmul_top_k: multiplies by a strip of columns at a time, and keeps the best products so far."""
 
 import math
 from typing import Any, Literal
@@ -8,44 +8,14 @@ import numpy as np
 from qkernels.core._arrays import checked_index
 from qkernels.core._interop import Array, to_array, to_codes
 from qkernels.core._runtime import composite
-from qkernels.ops._elementwise import binary
+from qkernels.ops._convert import reorder
 from qkernels.ops._matmul import matmul
+from qkernels.ops._ranking import offer, sort_heaps
 from qkernels.weights._weights import PackedWeights
 
-PRODUCTS_AT_ONCE = 1 << 20
+PRODUCTS_AT_ONCE = 1 << 17  # so that they are still cached when they are ranked
 # Strips start on whole sheets. None is so narrow that matmul would take another way, which could change the bits.
 NARROWEST_STRIP = 512
-
-
-class _Best:
-    """The candidates of each row. They are sorted and cut back to `k` once there are many."""
-
-    def __init__(self, rows: int, k: int) -> None:
-        self.k = k
-        self.rows = rows
-        self.bar = np.full((rows, 1), np.nan, np.float32)  # a later column must beat this; NaN lets all pass
-        self.found: list[tuple[Array, Array, Array]] = []  # rows, scores and columns
-        self.count = 0
-
-    def offer(self, scores: Array, first_column: int) -> None:
-        passes = binary("le", scores, self.bar, post_ops=[("eq", 0)])
-        if np.count_nonzero(passes) > 4 * self.k * self.rows:
-            strips_kth = -np.partition(-scores.astype(np.float64), self.k - 1)[:, self.k - 1, None]
-            passes &= ~(scores < strips_kth)
-        rows, columns = np.divmod(np.flatnonzero(passes), scores.shape[1])
-        self.found.append((rows, scores[rows, columns], columns + first_column))
-        self.count += len(rows)
-        if self.count > 2 * self.k * self.rows:
-            self.settle()
-
-    def settle(self) -> tuple[Array, Array]:
-        rows, scores, columns = (np.concatenate(part) for part in zip(*self.found, strict=True))
-        order = np.lexsort((-scores.astype(np.float64), rows))  # it is stable, and puts NaN last
-        kept = order[np.searchsorted(rows[order], np.arange(self.rows))[:, None] + np.arange(self.k)]
-        self.bar = scores[kept[:, -1:]]
-        self.found = [(rows[kept].ravel(), scores[kept].ravel(), columns[kept].ravel())]
-        self.count = kept.size
-        return scores[kept], columns[kept]
 
 
 def _strip_of(w: Any, start: int, stop: int) -> Any:
@@ -97,11 +67,18 @@ def matmul_top_k(
 
     stop = end_of_strip(0, k)
     first = products(0, stop)
-    best = _Best(math.prod(first.shape[:-1]), k)
-    best.offer(first.reshape(best.rows, stop), 0)
-    while stop < n and best.rows:
-        # Each strip is at most as wide as all before it, so it brings about `k` candidates.
-        start, stop = stop, end_of_strip(stop, min(stop, max(PRODUCTS_AT_ONCE // best.rows, k)))
-        best.offer(products(start, stop).reshape(best.rows, -1), start)
-    scores, columns = best.settle()
-    return scores.reshape(*first.shape[:-1], k), columns.reshape(*first.shape[:-1], k)
+    rows = math.prod(first.shape[:-1])
+    scores = np.empty((rows, k), np.int32 if first.dtype == np.int32 else np.float32)
+    columns = np.empty((rows, k), np.intp)
+
+    def rank(strip: Array, start: int) -> None:
+        lanes = strip if strip.dtype == scores.dtype else reorder(strip, out_dtype=scores.dtype)
+        offer(lanes.reshape(rows, strip.shape[-1]), start, scores, columns)
+
+    rank(first, 0)
+    while stop < n and rows:
+        start, stop = stop, end_of_strip(stop, max(PRODUCTS_AT_ONCE // rows, 1))
+        rank(products(start, stop), start)
+    sort_heaps(scores, columns)
+    shape = (*first.shape[:-1], k)
+    return scores.astype(first.dtype, copy=False).reshape(shape), columns.reshape(shape)

@@ -29,6 +29,7 @@ CHAINS = [
     [("mul", np.float32), ("add", None)],
     [("mul", np.float32), ("add", None), "relu"],
     [("add", None), "relu"],
+    [("add", None), ("add", None)],
     ["relu"],
     [],
 ]
@@ -76,6 +77,10 @@ def test_every_fused_loop_equals_the_reference(backend):
             x = rng.uniform(-9, 9, LENGTH).astype(dtype)
             want = ref.FUNCTIONS[name](x.astype(np.float64))
             np.testing.assert_allclose(ref.lanes(qk.unary(name, x)), want, 5e-7 if dtype == np.float32 else 2**-8, 5e-7)
+        x, other = rng.uniform(-4, 4, (2, LENGTH)).astype(np.float32)
+        for name in ("gelu", "gelu_tanh"):
+            assert_same(qk.binary("add", x, other, post_ops=[name]), qk.unary(name, x + other))
+        assert_same(qk.unary("silu", x, post_ops=[("mul", other)]), qk.unary("silu", x) * other)
         x = values(rng, LENGTH, np.float32)
         for rounding, code_range in itertools.product(ref.ROUNDINGS, [None, (-127, 127), (-32, 31)]):
             rule = {"rounding": rounding, "code_range": code_range}

@@ -39,6 +39,7 @@ static void read_floats(qk_type type, const char *from, ptrdiff_t stride, ptrdif
     case QK_BF16: return read_typed(QK_BF16, from, stride, count, to);
     case QK_F64: return read_typed(QK_F64, from, stride, count, to);
     case QK_S8: return read_typed(QK_S8, from, stride, count, to);
+    case QK_E4M3: return read_typed(QK_E4M3, from, stride, count, to);
     case QK_BOOL: return read_typed(QK_BOOL, from, stride, count, to);
     default: return read_typed(qk_known_rare(type), from, stride, count, to);
   }

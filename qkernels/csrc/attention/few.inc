@@ -84,6 +84,7 @@ QK_INLINE void mix_values(int rows, qk_type type, cache_block values, float (*we
 // Calls `function` with the number of rows and the block's type as constants.
 #define WITH_TYPE(function, rows, block, ...) \
   if (block.type == QK_F16) return function(rows, QK_F16, block, __VA_ARGS__); \
+  if (block.type == QK_BF16) return function(rows, QK_BF16, block, __VA_ARGS__); \
   if (block.type == QK_S8) return function(rows, QK_S8, block, __VA_ARGS__); \
   return function(rows, QK_F32, block, __VA_ARGS__);
 #define WITH_FORM(function, ...) \
@@ -105,7 +106,7 @@ static void mix_any_values(ptrdiff_t rows, cache_block values, float (*weights)[
 }
 
 static cache_block find_block(const qk_slab *slab, qk_interval keys, ptrdiff_t width, float *buffer, bool needs_copy) {
-  const bool has_kernel = slab->type == QK_F32 || slab->type == QK_F16 || slab->type == QK_S8;
+  const bool has_kernel = slab->type == QK_F32 || slab->type == QK_F16 || slab->type == QK_BF16 || slab->type == QK_S8;
   const ptrdiff_t count = keys.end - keys.start;
   if (has_kernel && !needs_copy && slab->column_stride == qk_size(slab->type) && width % LANES == 0)
     return (cache_block){slab->data + keys.start * slab->row_stride, slab->row_stride, slab->type, count, width};

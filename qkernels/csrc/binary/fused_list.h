@@ -90,6 +90,12 @@ LOOP(LOAD(F32), F32, FUNCTION(silu))
 LOOP(LOAD(F32), F32, FUNCTION(gelu))
 LOOP(LOAD(F32), F32, FUNCTION(gelu_tanh))
 
+// What follows the products of a transformer.
+LOOP(LOAD(F32), F32, FLOAT(add, F32), FLOAT(add, F32))
+LOOP(LOAD(F32), F32, FLOAT(add, F32), FUNCTION(gelu))
+LOOP(LOAD(F32), F32, FLOAT(add, F32), FUNCTION(gelu_tanh))
+LOOP(LOAD(F32), F32, FUNCTION(silu), FLOAT(mul, F32))
+
 // float16 arithmetic.
 LOOP(LOAD(F16), F16, FLOAT(mul, F32))
 LOOP(LOAD(F16), F16, FLOAT(add, F16), FUNCTION(relu))

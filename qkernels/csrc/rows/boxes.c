@@ -76,8 +76,10 @@ void qk_list_rows(const qk_part *part, const qk_array *array, const qk_axis_map 
   ptrdiff_t listed = 1;
   for (int i = 0; i < part->set->count; i++) {
     const ptrdiff_t stride = stride_along(part->set, i, array, map);
-    for (ptrdiff_t step = 1; step < part->extents[i]; step++)
-      for (ptrdiff_t row = 0; row < listed; row++) rows[step * listed + row] = rows[row] + step * stride;
+    for (ptrdiff_t row = 0; row < listed; row++) {
+      char *address = rows[row];
+      for (ptrdiff_t step = 1; step < part->extents[i]; step++) rows[step * listed + row] = address += stride;
+    }
     listed *= part->extents[i];
   }
 }

@@ -5,7 +5,6 @@
 
 enum {
   LANE_BYTES = 4,
-  SHORTEST_ALONG = 16,    // a shorter reduction goes across, so that it fills vectors
   LONGEST_PIECE = 8192,   // of a reduction along rows
   LONGEST_ROW = 1 << 16,  // that the other operations hold whole
   MOST_ROWS = 256,        // of a tile
@@ -51,10 +50,10 @@ static ptrdiff_t adjacent_elements(const qk_rows_plan *plan, const qk_axis_set *
 // Over the last axis alone, only its length decides, so that a row's bits do not depend on the other rows.
 static bool should_go_across(const qk_rows_plan *plan, const qk_array *x) {
   const qk_rows_job *job = plan->job;
+  if (plan->reduced.elements < QK_SHORTEST_ALONG) return job->op != QK_ROPE;
   if (!qk_is_reduction(job->op)) return false;
-  if (plan->reduced.elements < SHORTEST_ALONG) return true;
   if (job->reduced_axes == (uint64_t)1 << (job->load->ndim - 1)) return false;
-  return plan->kept.elements >= SHORTEST_ALONG && adjacent_elements(plan, &plan->reduced, x) < SHORTEST_ALONG;
+  return plan->kept.elements >= QK_SHORTEST_ALONG && adjacent_elements(plan, &plan->reduced, x) < QK_SHORTEST_ALONG;
 }
 
 static void cut_into_tiles(qk_rows_plan *plan, const qk_array *x, int threads) {
@@ -80,8 +79,9 @@ static void cut_into_tiles(qk_rows_plan *plan, const qk_array *x, int threads) {
   plan->row_bytes = columns->largest * LANE_BYTES;
   plan->reads_x = plain_x && qk_is_dense(columns, plain_x, &plan->in_x);
   const qk_axis_set *written = qk_is_reduction(op) ? &plan->kept : columns;
-  plan->writes_result =
-      plan->job->stores_plainly && qk_is_dense(written, &plan->job->store->operands[0], &plan->in_result);
+  const bool transposes_result = plan->goes_across && !qk_is_reduction(op);
+  plan->writes_result = plan->job->stores_plainly && !transposes_result &&
+                        qk_is_dense(written, &plan->job->store->operands[0], &plan->in_result);
   const bool holds_powers = op == QK_SOFTMAX && columns->largest <= tile;
   plan->has_buffer = !plan->reads_x || (!plan->writes_result && !qk_is_reduction(op)) || holds_powers;
 }

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "qkernels/rows.h"
+#include "qkernels/simd/across.h"
 #include "qkernels/simd/elements.h"
 #include "../binary/steps.inc"
 #include "../binary/functions.inc"
@@ -11,9 +12,11 @@
 
 const qk_row_kernels KERNELS = {
     .reduce_along = reduce_along,
-    .reduce_across = reduce_across,
+    .reduce_across = reduce_across_rows,
+    .reduce_few_rows = reduce_few_rows,
     .sum_squares = sum_squares,
     .sum_exponentials = sum_exponentials,
     .normalize = normalize,
+    .transform_columns = transform_columns,
     .rotate = rotate,
 };

@@ -67,7 +67,7 @@ static void narrow_totals(const qk_rows_task *task, const qk_total *restrict tot
   }
 }
 
-void qk_finish_reduction(qk_rows_task *task, const qk_total *found) {
+static void merge_segments(qk_rows_task *task, const qk_total *found) {
   const qk_rows_plan *plan = task->plan;
   qk_total *totals = task->totals;
   if (found) {
@@ -81,10 +81,20 @@ void qk_finish_reduction(qk_rows_task *task, const qk_total *found) {
     for (ptrdiff_t i = 0; i < task->kept.elements; i++)
       totals[i] = merge_totals(plan->job->op, plan->is_float, totals[i], next[i]);
   }
+}
+
+void qk_finish_reduction(qk_rows_task *task, const qk_total *found) {
+  const qk_rows_plan *plan = task->plan;
   const qk_array *result = &plan->job->store->operands[0];
   char *to = plan->writes_result ? result->data + qk_offset_of_part(&task->kept, result, &plan->in_result)
                                  : (char *)task->factors;
-  narrow_totals(task, totals, (unaligned_lane *)to);
+  if (plan->goes_across && plan->reduced.boxes == 1 && plan->reduced.elements <= QK_SHORT_REDUCTION) {
+    qk_load_tile(task, 0);
+    plan->kernels->reduce_few_rows(plan->job->op, plan->is_float, task->x, to);
+  } else {
+    merge_segments(task, found);
+    narrow_totals(task, task->totals, (unaligned_lane *)to);
+  }
   if (!plan->writes_result) qk_store_tile(task, (qk_buffered_tile){.columns = &task->kept, .buffer = to});
 }
 
@@ -187,8 +197,19 @@ static void rope(qk_rows_task *task) {
   finish_tile(task);
 }
 
+static void transform_short_rows(qk_rows_task *task) {
+  const qk_rows_plan *plan = task->plan;
+  const qk_rows_job *job = plan->job;
+  qk_load_tile(task, 0);
+  list_buffer_rows(task, task->x.count, task->result_rows);
+  const qk_normalization how = {.gain = job->gain, .bias = job->bias};
+  plan->kernels->transform_columns(job->op, task->x, &how, (float)job->epsilon, task->result_rows);
+  qk_store_tile(task, (qk_buffered_tile){&task->reduced, &task->kept, task->buffer, plan->row_bytes});
+}
+
 void qk_transform_rows(qk_rows_task *task) {
   const qk_row_op op = task->plan->job->op;
+  if (task->plan->goes_across) return transform_short_rows(task);
   if (op == QK_SOFTMAX) return softmax(task);
   if (op == QK_ROPE) return rope(task);
   norm(task);

@@ -2,7 +2,7 @@
 #include "totals.h"
 
 // A lane adds so many floats before its sum moves to a float64 total. That bounds the error for any length.
-enum { LONGEST_SUM = 32, PARTIALS = 4 };
+enum { LONGEST_SUM = QK_SHORT_REDUCTION, PARTIALS = 4 };
 
 // An integer sum is kept in two halves, which cannot overflow so soon.
 typedef struct {
@@ -15,7 +15,7 @@ QK_INLINE vi32 neutral_lanes(qk_row_op op, bool is_float) {
 }
 
 // For lanes that have been through `fold` already.
-QK_INLINE vi32 combine(qk_row_op op, bool is_float, vi32 a, vi32 b) {
+QK_INLINE vi32 merge_lanes(qk_row_op op, bool is_float, vi32 a, vi32 b) {
   if (adds(op)) return is_float ? (vi32)((vf32)a + (vf32)b) : a + b;
   if (op == QK_ABSMAX) return v_max(a, b);  // the bits of magnitudes have their order, and a NaN's are highest
   if (op == QK_SOFTMAX) return (vi32)v_at_least((vf32)a, (vf32)b);  // it may miss a NaN, which the sum will not
@@ -29,7 +29,7 @@ QK_INLINE void fold(qk_row_op op, bool is_float, partial *into, vi32 x) {
     into->high_halves += x >> 16;
     x &= 0xffff;
   }
-  into->lanes = combine(op, is_float, into->lanes, x);
+  into->lanes = merge_lanes(op, is_float, into->lanes, x);
 }
 
 // The last lanes of a row, and then `filler`.
@@ -43,15 +43,31 @@ QK_INLINE qk_total total_of_lane(qk_row_op op, bool is_float, int32_t lane, int3
   return (qk_total){.integer = lane + (adds(op) ? high_half * (int64_t)0x10000 : 0)};
 }
 
-QK_INLINE qk_total total_of_lanes(qk_row_op op, bool is_float, partial p) {
-  if (adds(op) && is_float) return (qk_total){.real = v_sum_f((vf32)p.lanes)};
-  if (adds(op)) return total_of_lane(op, false, v_sum(p.lanes), v_sum(p.high_halves));
-  // Flipping bits turns each order into that of integers, with any NaN at the top.
-  const int32_t turn = op == QK_MINIMUM ? -1 : 0;
-  vi32 keys = p.lanes ^ turn;
-  if (is_float) keys = v_select((vf32)p.lanes == (vf32)p.lanes, keys ^ (p.lanes >> 31 & INT32_MAX), v_int(INT32_MAX));
-  const int32_t key = v_largest(keys) ^ turn;
-  return total_of_lane(op, is_float, is_float ? key ^ (key >> 31 & INT32_MAX) : key, 0);
+// The partials of up to LANES rows. Reducing them together takes a fraction of the time that one by one would.
+typedef struct {
+  vi32 lanes[LANES], high_halves[LANES];
+  int count;
+} row_partials;
+
+// Flipping bits turns each order into that of integers, with any NaN at the top.
+QK_INLINE vi32 flip_negative_floats(vi32 bits) { return bits ^ (bits >> 31 & INT32_MAX); }
+QK_INLINE int32_t turn_of(qk_row_op op) { return op == QK_MINIMUM ? -1 : 0; }
+
+QK_INLINE void add_row(qk_row_op op, bool is_float, row_partials *all, partial p) {
+  vi32 keys = (is_float ? flip_negative_floats(p.lanes) : p.lanes) ^ turn_of(op);
+  if (is_float && op != QK_SOFTMAX) keys = v_select((vf32)p.lanes == (vf32)p.lanes, keys, v_int(INT32_MAX));
+  if (adds(op) && !is_float) all->high_halves[all->count] = p.high_halves;
+  all->lanes[all->count++] = adds(op) ? p.lanes : keys;
+}
+
+QK_INLINE void merge_rows(qk_row_op op, bool is_float, row_partials *all, qk_total *totals) {
+  const int count = all->count;
+  while (all->count % 4) add_row(op, is_float, all, (partial){0});
+  vi32 lanes = reduce_across(!adds(op) ? LARGEST : is_float ? FLOAT_SUM : INTEGER_SUM, all->lanes, count);
+  const vi32 high_halves = adds(op) && !is_float ? reduce_across(INTEGER_SUM, all->high_halves, count) : v_int(0);
+  if (!adds(op)) lanes = is_float ? flip_negative_floats(lanes ^ turn_of(op)) : lanes ^ turn_of(op);
+  for (int i = 0; i < count; i++)
+    totals[i] = merge_totals(op, is_float, totals[i], total_of_lane(op, is_float, lanes[i], high_halves[i]));
 }
 
 // What a reduction takes from each vector of a row.
@@ -63,7 +79,7 @@ QK_INLINE void fold_term(qk_row_op op, bool is_float, term term, partial *into, 
   into->lanes = (vi32)v_fma(distance, distance, (vf32)into->lanes);
 }
 
-QK_INLINE qk_total reduce_piece(qk_row_op op, bool is_float, term term, const char *x, ptrdiff_t length, vf32 centre) {
+QK_INLINE partial reduce_piece(qk_row_op op, bool is_float, term term, const char *x, ptrdiff_t length, vf32 centre) {
   enum { vectors = PARTIALS };
   const vi32 neutral = neutral_lanes(op, is_float);
   partial p[PARTIALS];
@@ -75,22 +91,25 @@ QK_INLINE qk_total reduce_piece(qk_row_op op, bool is_float, term term, const ch
   if (length)
     fold_term(op, is_float, term, &p[1], load_last(x, length, term == CENTRED_SQUARES ? (vi32)centre : neutral),
               centre);
-  const partial all = {
-      combine(op, is_float, combine(op, is_float, p[0].lanes, p[1].lanes),
-              combine(op, is_float, p[2].lanes, p[3].lanes)),
+  return (partial){
+      merge_lanes(op, is_float, merge_lanes(op, is_float, p[0].lanes, p[1].lanes),
+                  merge_lanes(op, is_float, p[2].lanes, p[3].lanes)),
       p[0].high_halves + p[1].high_halves + p[2].high_halves + p[3].high_halves,
   };
-  return total_of_lanes(op, is_float, all);
 }
 
 QK_INLINE void reduce_rows(qk_row_op op, bool is_float, term term, qk_block x, const float *centres, qk_total *totals) {
   const ptrdiff_t piece = LONGEST_SUM * PARTIALS * LANES;
-  for (ptrdiff_t row = 0; row < x.count; row++) {
-    const vf32 centre = v_float(term == CENTRED_SQUARES ? centres[row] : 0);
+  for (ptrdiff_t first = 0; first < x.count; first += LANES) {
     for (ptrdiff_t start = 0; start < x.length; start += piece) {
-      const char *from = x.rows[row] + start * sizeof(int32_t);
-      const qk_total found = reduce_piece(op, is_float, term, from, QK_MIN(piece, x.length - start), centre);
-      totals[row] = merge_totals(op, is_float, totals[row], found);
+      row_partials all;
+      all.count = 0;
+      for (ptrdiff_t row = first; row < QK_MIN(first + LANES, x.count); row++) {
+        const vf32 centre = v_float(term == CENTRED_SQUARES ? centres[row] : 0);
+        const char *from = x.rows[row] + start * sizeof(int32_t);
+        add_row(op, is_float, &all, reduce_piece(op, is_float, term, from, QK_MIN(piece, x.length - start), centre));
+      }
+      merge_rows(op, is_float, &all, totals + first);
     }
   }
 }
@@ -99,15 +118,39 @@ QK_INLINE void reduce_values(qk_row_op op, bool is_float, qk_block x, qk_total *
   reduce_rows(op, is_float, VALUES, x, NULL, totals);
 }
 
+// Where a reduction across rows goes: into totals or, if it is short, straight into the lanes of its result.
+typedef struct {
+  qk_total *totals;
+  char *finished;
+  bool is_mean;
+} destination;
+
+QK_INLINE vi32 finish_lanes(qk_row_op op, bool is_float, partial p, bool is_mean, ptrdiff_t count) {
+  if (!adds(op)) return p.lanes;
+  if (is_mean) return (vi32)((is_float ? (vf32)p.lanes : join_halves(p.high_halves, p.lanes)) / (float)count);
+  if (is_float) return p.lanes;
+  const vi32 high = p.high_halves + (p.lanes >> 16);
+  const vi32 sum = shl_small_i(high, v_int(16)) | (p.lanes & 0xffff);
+  return v_select(sum >> 16 == high, sum, limit_toward(high));
+}
+
 // For `vectors` of columns from `start` on; the last vector has `last_lanes` of them.
 QK_INLINE void reduce_some_columns(qk_row_op op, bool is_float, int vectors, qk_block x, ptrdiff_t start,
-                                   ptrdiff_t last_lanes, qk_total *totals) {
+                                   ptrdiff_t last_lanes, destination to) {
   partial p[PARTIALS];
   EACH(v) p[v] = (partial){neutral_lanes(op, is_float)};
   for (ptrdiff_t row = 0; row < x.count; row++) {
     const char *from = x.rows[row] + start * sizeof(int32_t);
     EACH(v) fold(op, is_float, &p[v], load_some_lanes(from + v * VBYTES, QK_S32, v + 1 < vectors ? LANES : last_lanes));
   }
+  if (to.finished) {
+    EACH(v)
+      store_some_lanes(to.finished + start * sizeof(int32_t) + v * VBYTES,
+                       finish_lanes(op, is_float, p[v], to.is_mean, x.count), sizeof(int32_t),
+                       v + 1 < vectors ? LANES : last_lanes);
+    return;
+  }
+  qk_total *totals = to.totals;
   int32_t lanes[PARTIALS * LANES];
   int32_t high_halves[PARTIALS * LANES];
   EACH(v) v_store(lanes + v * LANES, p[v].lanes);
@@ -117,14 +160,14 @@ QK_INLINE void reduce_some_columns(qk_row_op op, bool is_float, int vectors, qk_
         merge_totals(op, is_float, totals[start + i], total_of_lane(op, is_float, lanes[i], high_halves[i]));
 }
 
-QK_INLINE void reduce_columns(qk_row_op op, bool is_float, qk_block x, qk_total *totals) {
+QK_INLINE void reduce_columns(qk_row_op op, bool is_float, qk_block x, destination to) {
   for (ptrdiff_t first = 0; first < x.count; first += LONGEST_SUM) {
     const qk_block some = {x.rows + first, QK_MIN(LONGEST_SUM, x.count - first), x.length};
     ptrdiff_t start = 0;
     for (; start + PARTIALS * LANES <= x.length; start += PARTIALS * LANES)
-      reduce_some_columns(op, is_float, PARTIALS, some, start, LANES, totals);
+      reduce_some_columns(op, is_float, PARTIALS, some, start, LANES, to);
     for (; start < x.length; start += LANES)
-      reduce_some_columns(op, is_float, 1, some, start, QK_MIN(LANES, x.length - start), totals);
+      reduce_some_columns(op, is_float, 1, some, start, QK_MIN(LANES, x.length - start), to);
   }
 }
 
@@ -143,8 +186,16 @@ static void reduce_along(qk_row_op op, bool is_float, qk_block x, qk_total *by_r
   WITH_OPERATION(reduce_values, x, by_row)
 }
 
-static void reduce_across(qk_row_op op, bool is_float, qk_block x, qk_total *by_column) {
-  WITH_OPERATION(reduce_columns, x, by_column)
+static void reduce_any_columns(qk_row_op op, bool is_float, qk_block x, destination to) {
+  WITH_OPERATION(reduce_columns, x, to)
+}
+
+static void reduce_across_rows(qk_row_op op, bool is_float, qk_block x, qk_total *by_column) {
+  reduce_any_columns(op, is_float, x, (destination){.totals = by_column});
+}
+
+static void reduce_few_rows(qk_row_op op, bool is_float, qk_block x, char *to) {
+  reduce_any_columns(op, is_float, x, (destination){.finished = to, .is_mean = op == QK_MEAN});
 }
 
 static void sum_squares(qk_block x, const float *centres, qk_total *by_row) {

@@ -9,29 +9,41 @@ QK_INLINE void store_floats(void *row, ptrdiff_t column, ptrdiff_t count, vf32 v
   store_some_lanes((char *)row + column * sizeof(float), (vi32)values, sizeof(float), count);
 }
 
-QK_INLINE float sum_some_exponentials(const char *x, char *to, ptrdiff_t start, ptrdiff_t end, vf32 centre) {
+QK_INLINE vf32 write_power(vf32 x, vf32 centre, char *to, ptrdiff_t column, ptrdiff_t count) {
+  const vf32 power = power_of_two((x - centre) * LOG2_E);
+  store_floats(to, column, count, power);
+  return power;
+}
+
+QK_INLINE partial sum_some_exponentials(const char *x, char *to, ptrdiff_t start, ptrdiff_t end, vf32 centre) {
+  enum { vectors = PARTIALS };
   vf32 sum = v_float(0);
   ptrdiff_t column = start;
-  QK_UNROLL_4 for (; column + LANES <= end; column += LANES) {
-    const vf32 power = power_of_two((load_floats(x, column, LANES) - centre) * LOG2_E);
-    store_floats(to, column, LANES, power);
-    sum += power;
+  for (; column + vectors * LANES <= end; column += vectors * LANES) {
+    vf32 values[vectors];  // all loads come first, lest they wait for a store that looks as if it overlapped
+    EACH(v) values[v] = load_floats(x, column + v * LANES, LANES);
+    EACH(v) values[v] = write_power(values[v], centre, to, column + v * LANES, LANES);
+    sum += (values[0] + values[1]) + (values[2] + values[3]);
   }
+  for (; column + LANES <= end; column += LANES)
+    sum += write_power(load_floats(x, column, LANES), centre, to, column, LANES);
   if (column < end) {
     const vf32 last = (vf32)load_last(x + column * sizeof(float), end - column, (vi32)v_float(-INFINITY));
-    const vf32 power = power_of_two((last - centre) * LOG2_E);
-    store_floats(to, column, end - column, power);
-    sum += power;
+    sum += write_power(last, centre, to, column, end - column);
   }
-  return v_sum_f(sum);
+  return (partial){(vi32)sum};
 }
 
 static void sum_exponentials(qk_block x, const float *centres, char *const *to, qk_total *by_row) {
-  const ptrdiff_t piece = LONGEST_SUM * LANES;
-  for (ptrdiff_t row = 0; row < x.count; row++) {
+  const ptrdiff_t piece = LONGEST_SUM * PARTIALS * LANES;
+  for (ptrdiff_t first = 0; first < x.count; first += LANES) {
     for (ptrdiff_t start = 0; start < x.length; start += piece) {
       const ptrdiff_t end = QK_MIN(start + piece, x.length);
-      by_row[row].real += sum_some_exponentials(x.rows[row], to[row], start, end, v_float(centres[row]));
+      row_partials all;
+      all.count = 0;
+      for (ptrdiff_t row = first; row < QK_MIN(first + LANES, x.count); row++)
+        add_row(QK_SUM, true, &all, sum_some_exponentials(x.rows[row], to[row], start, end, v_float(centres[row])));
+      merge_rows(QK_SUM, true, &all, by_row + first);
     }
   }
 }
@@ -70,6 +82,48 @@ static void normalize(qk_block x, const qk_normalization *given, char *const *to
   if (how.centres || how.bias) return normalize_rows(x, how, to);
   if (how.gain) return normalize_rows(x, (qk_normalization){.factors = how.factors, .gain = how.gain}, to);
   normalize_rows(x, (qk_normalization){.factors = how.factors}, to);
+}
+
+// Each of these has the short rows of LANES results, a lane each. It returns the factor that they still need.
+
+QK_INLINE vf32 softmax_lanes(vf32 *values, ptrdiff_t length) {
+  vf32 largest = values[0];
+  for (ptrdiff_t i = 1; i < length; i++) largest = v_at_least(largest, values[i]);
+  vf32 sum = v_float(0);
+  for (ptrdiff_t i = 0; i < length; i++) {
+    values[i] = power_of_two((values[i] - largest) * LOG2_E);
+    sum += values[i];
+  }
+  return 1 / sum;
+}
+
+QK_INLINE vf32 norm_lanes(vf32 *values, ptrdiff_t length, bool centres, float epsilon) {
+  vf32 sum = v_float(0);
+  for (ptrdiff_t i = 0; centres && i < length; i++) sum += values[i];
+  const vf32 mean = sum / (float)length;
+  vf32 squares = v_float(0);
+  for (ptrdiff_t i = 0; i < length; i++) {
+    values[i] -= mean;
+    squares = v_fma(values[i], values[i], squares);
+  }
+  return 1 / v_sqrt(squares / (float)length + epsilon);
+}
+
+static void transform_columns(qk_row_op op, qk_block x, const qk_normalization *how, float epsilon, char *const *to) {
+  for (ptrdiff_t column = 0; column < x.length; column += LANES) {
+    const ptrdiff_t count = QK_MIN(LANES, x.length - column);
+    vf32 values[QK_SHORTEST_ALONG];
+    values[0] = load_floats(x.rows[0], column, count);
+    for (ptrdiff_t i = 1; i < x.count; i++) values[i] = load_floats(x.rows[i], column, count);
+    const vf32 factor =
+        op == QK_SOFTMAX ? softmax_lanes(values, x.count) : norm_lanes(values, x.count, op == QK_LAYER_NORM, epsilon);
+    for (ptrdiff_t i = 0; i < x.count; i++) {
+      vf32 value = values[i] * factor;
+      if (how->gain) value *= how->gain[i];
+      if (how->bias) value += how->bias[i];
+      store_floats(to[i], column, count, value);
+    }
+  }
 }
 
 QK_INLINE void rotate_halves(const char *x, const char *cos, const char *sin, char *to, ptrdiff_t pairs,
