@@ -135,12 +135,13 @@ class BuildExtensions(build_ext):
             return {}
         wanted = list(family.isas)
         if highest := os.environ.get("QKERNELS_HIGHEST_ISA"):  # for a quicker build
-            if highest not in X86 | ARM:
-                raise CompileError(f"QKERNELS_HIGHEST_ISA is {highest!r}; it must be one of {list(X86 | ARM)}")
+            names = ["scalar", *X86, *ARM]
+            if highest not in names:
+                raise CompileError(f"QKERNELS_HIGHEST_ISA is {highest!r}; it must be one of {names}")
             if RELEASE:
                 raise CompileError("a release needs every back end, but QKERNELS_HIGHEST_ISA is set")
-            if highest in wanted:
-                del wanted[wanted.index(highest) + 1 :]
+            if highest in ["scalar", *wanted]:
+                del wanted[["scalar", *wanted].index(highest) :]
         built = {}
         for name in wanted:
             isa = family.isas[name]

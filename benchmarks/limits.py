@@ -71,8 +71,10 @@ def seconds_to_move(read: int, written: int) -> float:
     )
 
 
-def least_seconds(job: Job, copies: int = 1) -> float:
+def least_seconds(job: Job, copies: int = 1) -> float | None:
     """The longer of the times to move the bytes and to multiply, measured afresh, since shared machines drift."""
+    if not isinstance(job, Job.__value__):
+        return None  # for a layer or a model
     _rate.cache_clear()
     peak.cache_clear()
 

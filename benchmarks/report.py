@@ -7,24 +7,25 @@ import timeit
 import warnings
 from collections.abc import Callable
 from importlib.metadata import distributions
+from itertools import groupby
 from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any, NamedTuple
 
 import cliffs
 import limits
-from cases import CASES
 from contenders import installed
 from drawn_cases import draw_cases
 from features import FEATURES
 from jobs import Job
 from matplotlib.figure import Figure
 from modes import Mode, add_options, correct_ways, make_copies
+from suites import SUITES, load_suite
 from threadpoolctl import threadpool_limits
 
 import qkernels as qk
 
-PACKAGES = ("numpy", "torch", "onnxruntime", "openvino", "ai-edge-litert", "llama_cpp_python")
+PACKAGES = ("numpy", "torch", "onnxruntime", "openvino", "ai-edge-litert", "llama_cpp_python", "numba", "numexpr")
 BURST_SECONDS = 0.02
 SPIN_DOWN_SECONDS = 0.25  # idle pools spin for a while, on the cores that the next contender needs
 
@@ -34,7 +35,7 @@ class Row(NamedTuple):
     ours: float
     peer: str
     theirs: float
-    least: float
+    least: float | None
 
     @property
     def ratio(self) -> float:
@@ -71,22 +72,23 @@ def compare(
     return Row(case, ours, peer, theirs, limits.least_seconds(copies[0].job, mode.copies))
 
 
+def summary(rows: list[Row]) -> str:
+    def describe(name: str, ratios: list[float]) -> str:
+        return f"{name} {geometric_mean(ratios):.2f} (worst {min(ratios):.2f})"
+
+    families = groupby(rows, lambda row: row.case.split("/")[0])
+    means = [describe(family, [row.ratio for row in members]) for family, members in families]
+    return f"Geometric mean of the ratios: {', '.join(means)}; {describe('all', [row.ratio for row in rows])}."
+
+
 def case_table(rows: list[Row]) -> str:
-    lines = ["| case | qkernels, µs | fastest peer, µs | ratio | share of limit |", "|---|--:|--:|--:|--:|"]
-    lines += [
-        f"| {r.case} | {r.ours * 1e6:.2f} | {r.peer} {r.theirs * 1e6:.2f} | {r.ratio:.2f} | {r.least / r.ours:.0%} |"
-        for r in rows
-    ]
-    families = {
-        family: [r.ratio for r in rows if r.case.startswith(family)]
-        for family in ("qmul", "binary", "convert", "matmul", "")
-    }
-    means = [
-        f"{family or 'all'} {geometric_mean(ratios):.2f} (worst {min(ratios):.2f})"
-        for family, ratios in families.items()
-        if ratios
-    ]
-    return "\n".join([f"Geometric mean of the ratios: {', '.join(means)}.", "", *lines])
+    has_limits = all(row.least for row in rows)
+    lines = ["| case | qkernels, µs | fastest peer, µs | ratio |" + " share of limit |" * has_limits]
+    lines.append("|---|--:|--:|--:|" + "--:|" * has_limits)
+    for row in rows:
+        line = f"| {row.case} | {row.ours * 1e6:,.2f} | {row.peer} {row.theirs * 1e6:,.2f} | {row.ratio:.2f} |"
+        lines.append(f"{line} {row.least / row.ours:.0%} |" if row.least else line)
+    return "\n".join([summary(rows), "", *lines])
 
 
 def feature_table() -> str:
@@ -119,51 +121,54 @@ def draw_chart(rows: list[Row], title: str, path: Path) -> None:
         ylim=(len(rows), -1),
         xlabel="fastest peer's time / qkernels' time",
     )
-    axes.set_xticks([1, 1.5, 2, 3, 4, 6], ["1", "1.5", "2", "3", "4", "6"])
+    ticks = [tick for tick in (0.25, 0.5, 1, 1.5, 2, 3, 5, 10, 30) if min(ratios) / 1.6 < tick < max(ratios) * 1.6]
+    axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.minorticks_off()
     axes.tick_params(labelsize=8)
     figure.suptitle(title, fontsize=9)
     figure.savefig(path, dpi=100)
 
 
+def compare_suite(name: str, args: argparse.Namespace, mode: Mode) -> list[Row]:
+    suite = load_suite(name)
+    contenders = installed(suite.CONTENDERS)
+    if args.peers:
+        contenders = {peer: module for peer, module in contenders.items() if peer in ("qkernels", *args.peers)}
+    cases = suite.CASES if args.draw is None or name != "kernels" else draw_cases(args.draw)
+    chosen = [case for case in cases if re.search(args.pattern or "", case)]
+    return [compare(case, cases[case], contenders, mode, args.threads, args.rounds) for case in chosen]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", help="only compare the cases that match this regular expression")
+    parser.add_argument("--suites", nargs="+", choices=list(SUITES), default=list(SUITES))
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--peers", nargs="+", help="only these, such as numpy onednn torch")
-    parser.add_argument("--write", type=Path, metavar="FOLDER", help="write measurements.md and performance.png there")
-    parser.add_argument("--draw", type=int, metavar="SEED", help="other shapes and types, in place of the fixed cases")
+    parser.add_argument("--write", type=Path, metavar="FOLDER", help="write measurements.md and the charts there")
+    parser.add_argument("--draw", type=int, metavar="SEED", help="other shapes and types for the kernels")
     parser.add_argument("--seed", type=int, default=0, help="of the cliff finder")
     add_options(parser.add_argument)
     args = parser.parse_args()
     mode = Mode(args.copies, args.consume)
     warnings.simplefilter("ignore")
 
-    contenders = {name: module for name, module in installed().items() if name in ["qkernels", *(args.peers or [name])]}
-    cases = CASES if args.draw is None else draw_cases(args.draw)
-    chosen = [case for case in cases if re.search(args.pattern or "", case)]
-    rows = [compare(case, cases[case], contenders, mode, args.threads, args.rounds) for case in chosen]
+    results = {name: rows for name in args.suites if (rows := compare_suite(name, args, mode))}
     versions = sorted({f"{package.name} {package.version}" for package in distributions() if package.name in PACKAGES})
-    setting = f"back end {qk.get_backend()}, {args.threads} thread{'s' * (args.threads > 1)}"
-    heading = ", ".join(["Against the peers", *mode.describe()])
-    sections = [
-        f"# Measurements\n\nWritten by `benchmarks/report.py`: {setting}; {', '.join(versions)}.",
-        f"## {heading}\n\n{case_table(rows)}",
-    ]
+    threads = f"{args.threads} thread{'s' * (args.threads > 1)}"
+    setting = ", ".join([f"back end {qk.get_backend()}", threads, *mode.describe()])
+    sections = [f"# Measurements\n\nWritten by `benchmarks/report.py`: {setting}; {', '.join(versions)}."]
+    sections += [f"## {name.capitalize()}\n\n{case_table(rows)}" for name, rows in results.items()]
     if args.pattern is None:
         sections += [f"## One core's limits\n\n{limits.summary()}", f"## Other features\n\n{feature_table()}"]
-        found = (
-            f"{name} `out=`:\n\n```\n{cliffs.find(args.seed, 250, 1e8, name == 'With', 5)}\n```"
-            for name in ("With", "Without")
-        )
-        sections += ["## Furthest from their limit", *found]
+        sections += [f"## Furthest from their limit\n\n```\n{cliffs.find(args.seed, 400, 1e7, True, 8)}\n```"]
     print("\n\n".join(sections))
     if args.write:
         (args.write / "measurements.md").write_text("\n\n".join(sections) + "\n", "utf-8")
-        mean = geometric_mean(row.ratio for row in rows)
-        title = ", ".join([f"Geometric mean {mean:.2f}; {setting}", *mode.describe()])
-        draw_chart(rows, title, args.write / "performance.png")
+        for name, rows in results.items():
+            mean = geometric_mean(row.ratio for row in rows)
+            draw_chart(rows, f"{name.capitalize()}: geometric mean {mean:.2f}; {setting}", args.write / f"{name}.png")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
-from jobs import Job, agrees
+from jobs import agrees
+
+MODULES = ["qkernels_", "numpy_", "onednn", "onnxruntime_", "torch_", "openvino_", "xnnpack", "ggml"]
 
 
 class Runner(NamedTuple):
@@ -37,21 +39,25 @@ def pack_nibbles(codes: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(nibbles[..., ::2] | nibbles[..., 1::2] << 4)
 
 
-def installed() -> dict[str, ModuleType]:
-    """qkernels, and whichever peers can be imported."""
+def installed(package: str) -> dict[str, ModuleType]:
+    """Of this package or one like it: qkernels, and whichever peers can be imported."""
     found = {}
-    for module in ("qkernels_", "numpy_", "onednn", "onnxruntime_", "torch_", "openvino_", "xnnpack", "ggml"):
+    for module in importlib.import_module(package).MODULES:
         with suppress(ImportError, OSError):
-            found[module.rstrip("_")] = importlib.import_module(f"contenders.{module}")
+            found[module.rstrip("_")] = importlib.import_module(f"{package}.{module}")
     return found
 
 
-def correct_runners(module: ModuleType, job: Job, want: np.ndarray, threads: int) -> list[Runner]:
-    """A way that fails, or gives a wrong result, is not timed."""
+def correct_runners(module: ModuleType, job: Any, want: np.ndarray, threads: int) -> list[Runner]:
+    """A way that fails, or gives a wrong result, is not timed. A layer or a model names its own function and check."""
+    prepare = getattr(module, getattr(job, "kind", "prepare"), None)
+    is_right = getattr(type(job), "agrees", agrees)
+    if hasattr(module, "set_threads"):
+        module.set_threads(threads)
     runners = []
     with suppress(*[] if module.__name__.endswith("qkernels_") else [Exception]):
-        for runner in module.prepare(job, threads):
+        for runner in prepare(job, threads) if prepare else ():
             returned = runner.run()
-            if agrees(job, runner.result() if runner.result else returned, want):
+            if is_right(job, runner.result() if runner.result else returned, want):
                 runners.append(runner)
     return runners

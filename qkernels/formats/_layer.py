@@ -30,11 +30,16 @@ class Layer:
         if not self.has(suffix):
             raise ValueError(f"the tensor {self.prefix + suffix!r} is missing")
         values = self.unclaimed.pop(self.prefix + suffix).whole()
-        if ndim is not None and (values.ndim != ndim or not values.size):
-            raise ValueError(f"{suffix} has shape {values.shape}; it must have {ndim} axes, and not be empty")
+        if not values.size:
+            raise ValueError(f"{suffix} has shape {values.shape}; it must not be empty")
+        if ndim is not None and values.ndim != ndim:
+            raise ValueError(f"{suffix} has shape {values.shape}; it must have {ndim} axes")
         return values
 
     def take_if_there(self, suffix: str) -> Array | None:
+        """An empty tensor counts as absent."""
+        if self.has(suffix) and 0 in self.unclaimed[self.prefix + suffix].shape:
+            del self.unclaimed[self.prefix + suffix]
         return self.take(suffix) if self.has(suffix) else None
 
 

@@ -32,7 +32,7 @@ def _read_gptq(config: Config, version: int, layer: Layer) -> PackedWeights:
     qzeros, g_idx = layer.take_if_there("qzeros"), layer.take_if_there("g_idx")
     bits = positive(config.get("bits"), "bits")
     if config.get("dynamic"):  # then each layer may have its own width, which only its shapes tell
-        if g_idx is None or not g_idx.size:
+        if g_idx is None:
             raise ValueError("its settings are 'dynamic', and it has no g_idx to tell its width")
         bits = positive(len(qweight) * _WORD_BITS // g_idx.size, "bits")
     group_size = group_size_of(len(qweight) * _WORD_BITS // bits, len(scales), config.get("group_size"))

@@ -171,12 +171,15 @@ class _Runner:
         self._traces: dict[Hashable, _Trace] = {}
 
     def __call__(self, shortcut: Shortcut | None, /, *given: Any, out: Any = None, **named: Any) -> Any:
-        arguments = tuple(map(_mark_inputs, given))
-        keywords = {name: _mark_inputs(value) for name, value in named.items()}
+        try:
+            arguments = tuple(map(_mark_inputs, given))
+            keywords = {name: _mark_inputs(value) for name, value in named.items()}
+            key = _key(arguments), _key(keywords)
+        except RecursionError:
+            raise ValueError("an argument contains itself, or is nested beyond Python's recursion limit") from None
         inputs = [leaf for leaf in leaves((arguments, keywords)) if type(leaf) is _Input]
         if len(inputs) > MOST_INPUTS:
             raise ValueError(f"the call has {len(inputs)} inputs; a fused function takes at most {MOST_INPUTS}")
-        key = _key(arguments), _key(keywords)
         trace = self._traces.get(key)
         if trace is None or not are_current(trace.bindings):
             trace = _trace(self._function, arguments, keywords)

@@ -3,6 +3,7 @@ stretch. One stretch of each axis makes a region, whose windows are a plain view
 
 import itertools
 import math
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from qkernels.ops._elementwise import binary
 from qkernels.ops._rows import reduce
 
 MOST_CHAINED_TAPS = 32  # Up to this, a chain over the taps is faster, because it can stay in narrow lanes.
+MOST_KEPT_STRETCHES = 16
 MOST_SMALL_TERMS = 1 << 14  # So many 16-bit integers, less their zero point, add up within int32.
 
 
@@ -34,9 +36,7 @@ class _Stretch(NamedTuple):
     pixels_by_tap: list[slice]  # unless there are too many to chain
 
 
-@lru_cache(maxsize=64)
-def _stretches(axis: Axis) -> list[_Stretch]:
-    found = []
+def _find_stretches(axis: Axis) -> Iterator[_Stretch]:
     result = 0
     while result < axis.results:
         origin = result * axis.stride - axis.before
@@ -50,9 +50,19 @@ def _stretches(axis: Axis) -> list[_Stretch]:
         taps = max(last_tap - first_tap + 1, 0)
         shifts = range(0, taps * axis.dilation, axis.dilation) if taps <= MOST_CHAINED_TAPS else ()
         by_tap = [slice(pixels.start + shift, pixels.stop + shift, pixels.step) for shift in shifts]
-        found.append(_Stretch(slice(result, result + count), taps, pixels, by_tap))
+        yield _Stretch(slice(result, result + count), taps, pixels, by_tap)
         result += count
-    return found
+
+
+@lru_cache(maxsize=64)
+def _few_stretches(axis: Axis) -> list[_Stretch] | None:
+    """None if there are too many to keep."""
+    found = list(itertools.islice(_find_stretches(axis), MOST_KEPT_STRETCHES + 1))
+    return found if len(found) <= MOST_KEPT_STRETCHES else None
+
+
+def _stretches(axis: Axis) -> Iterable[_Stretch]:
+    return _few_stretches(axis) or _find_stretches(axis)
 
 
 def has_empty_windows(axis: Axis) -> bool:
@@ -61,7 +71,7 @@ def has_empty_windows(axis: Axis) -> bool:
 
 def cells_inside(axis: Axis) -> Array:
     """For each window, or just one number if that is the same for all."""
-    stretches = _stretches(axis)
+    stretches = list(_stretches(axis))
     if len(stretches) == 1:
         return np.array([stretches[0].taps], np.float32)
     cells = np.empty(axis.results, np.float32)

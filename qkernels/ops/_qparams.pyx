@@ -4,7 +4,7 @@ cimport numpy as cnp
 from libc.stddef cimport ptrdiff_t
 
 from qkernels.core._arrays cimport (as_array, as_dtype, as_tuple, describe, new_array, result_type, run_job, type_dtype,
-                                    type_name)
+                                    type_name, wrap)
 from qkernels.core._c cimport (QK_ASYMMETRIC, QK_E8M0, QK_F16, QK_F32, QK_MAX_RANK, QK_POWER_OF_TWO, QK_SYMMETRIC,
                                qk_array, qk_array_of, qk_ceil_div, qk_extremes, qk_fit, qk_is_float, qk_is_small_float,
                                qk_job, qk_job_size, qk_range, qk_threads_for, qk_type)
@@ -86,11 +86,12 @@ cdef int reduce_outer_axes(Call call, qk_array *x) except -1:
 
 cdef object merge_into_blocks(Call call, blocks, const qk_array *layout, qk_extremes *found):
     """Replaces the extremes of groups by those of blocks, in C order. Returns their shape."""
-    dims = (found.copies, *as_tuple(layout.shape, layout.ndim))
-    strides = (2 * found.pitch, *as_tuple(layout.strides, layout.ndim))
-    cdef const unsigned char[::1] memory = <unsigned char[:2 * found.copies * found.pitch]><unsigned char *>found.data
-    highs = blocks.largest(np.ndarray(dims, np.int32, memory, 0, strides).max(0))
-    lows = blocks.largest(np.ndarray(dims, np.uint32, memory, found.pitch, strides).max(0))
+    shape = as_tuple(layout.shape, layout.ndim)
+    strides = as_tuple(layout.strides, layout.ndim)
+    cdef ptrdiff_t[3] dims = [found.copies, 2, found.pitch]
+    by_thread = wrap(np.dtype(np.uint8), 3, dims, NULL, found.data)
+    highs = blocks.largest(np.ndarray(shape, np.int32, by_thread[:, 0].view(np.int32).max(0), 0, strides))
+    lows = blocks.largest(np.ndarray(shape, np.uint32, by_thread[:, 1].view(np.uint32).max(0), 0, strides))
     cdef cnp.ndarray merged = np.concatenate([highs.ravel(), lows.ravel().view(np.int32)])
     call.keep(merged)
     found[0] = qk_extremes(merged.data, highs.size, highs.nbytes, 1)

@@ -25,8 +25,9 @@ def balance_weights(w: Any) -> tuple[Array, Array]:
     w = as_float_weights(w)
     if w.ndim != 2 or not w.size:
         raise ValueError(f"w has shape {w.shape}; it must be a matrix (K, N) that is not empty")
+    centred = np.empty_like(w, np.float32)  # first, so that a view that cannot fit is refused before it is read
     means = reduce("mean", w, 1, keepdims=True, out_dtype=np.float32)
-    centred = binary("sub", w, means, out_dtype=np.float32)
+    binary("sub", w, means, out=centred)
     gains = np.sqrt(np.einsum("kn,kn->k", centred, centred)[:, None] / np.float32(w.shape[1]))
     if not np.isfinite(gains).all():
         raise ValueError("w holds NaN or inf, or values whose squares are beyond float32; weights must be finite")
