@@ -60,8 +60,8 @@ RELEASE = os.environ.get("QKERNELS_RELEASE") == "1"
 # one file's instructions into another. Debugging information would make a wheel ten times as large.
 FLAGS = ["-O3", "-g0", "-std=gnu11", "-ffp-contract=off", "-fno-fast-math", "-fno-math-errno"]
 FLAGS += ["-fno-strict-aliasing", "-fwrapv", "-fno-lto"]
-FLAGS += os.environ.get("QKERNELS_LAST_CFLAGS", "").split()  # such as -O1, for a quicker build with sanitizers
 FLAGS += [] if PLATFORM.startswith("win") else ["-fvisibility=hidden", "-fno-plt"]
+LAST_FLAGS = os.environ.get("QKERNELS_LAST_CFLAGS", "").split()  # such as -O1, for a quicker build with sanitizers
 
 NO_INLINE_MEMSET = "-fno-builtin-memset"  # `rep stos` is slow for small objects
 
@@ -107,8 +107,11 @@ def isa_of(source: Path) -> str:
 
 
 class BuildExtensions(build_ext):
+    def spelled(self, *flags: str) -> list[str]:
+        return [f"/clang:{flag}" if self.compiler.compiler_type == "msvc" else flag for flag in flags]
+
     def flags(self, *more: str) -> list[str]:
-        return [f"/clang:{flag}" if self.compiler.compiler_type == "msvc" else flag for flag in (*FLAGS, *more)]
+        return self.spelled(*FLAGS, *more, *LAST_FLAGS)
 
     def compiles(self, code: str, *flags: str) -> bool:
         with tempfile.TemporaryDirectory() as folder:
@@ -159,7 +162,7 @@ class BuildExtensions(build_ext):
         (built,) = map(Path, self.compiler.object_filenames([str(source)], output_dir=str(own_folder)))
         dependency_file = built.with_suffix(".d")
         if self.force or not is_up_to_date(built, dependency_file):
-            listing = self.flags("-MMD", f"-MF{dependency_file}")[-2:]
+            listing = self.spelled("-MMD", f"-MF{dependency_file}")
             self.compiler.compile([str(source)], str(own_folder), extra_postargs=[*flags, *listing])
         return str(built)
 

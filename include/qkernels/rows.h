@@ -36,7 +36,7 @@ typedef union {
   int64_t integer;
 } qk_total;
 
-// Each row becomes (x - centre) * factor * gain + bias, rounded step by step. All but the factors may be NULL.
+// Each row becomes (x - centre) * factor * gain + bias. All but the factors may be NULL.
 typedef struct {
   const float *centres, *factors;  // by row
   const float *gain, *bias;        // by column
@@ -55,6 +55,7 @@ typedef struct qk_row_kernels {
   void (*reduce_across)(qk_row_op op, bool is_float, qk_block x, qk_total *by_column);
   // A whole reduction across up to QK_SHORT_REDUCTION rows, into 32-bit lanes.
   void (*reduce_few_rows)(qk_row_op op, bool is_float, qk_block x, char *to);
+  void (*sum_moments)(qk_block x, qk_total *sums, qk_total *squares);  // by row, in one sweep
   void (*sum_squares)(qk_block x, const float *centres, qk_total *by_row);
   void (*sum_exponentials)(qk_block x, const float *centres, char *const *to, qk_total *by_row);
   void (*normalize)(qk_block x, const qk_normalization *how, char *const *to);

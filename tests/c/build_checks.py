@@ -26,7 +26,7 @@ def flags_for(source: Path, built_isas: list[str]) -> list[str]:
         flags += (SETUP["X86"] | SETUP["ARM"])[isa].flags.split()
     if SETUP["family_of"](source) != "vocabulary":
         flags += ["-O1", *(f"-DQK_BUILT_{name}" for name in built_isas)]  # plain C gains nothing from a longer build
-    return flags
+    return [*flags, *SETUP["LAST_FLAGS"]]
 
 
 def build(library: Path) -> Path:

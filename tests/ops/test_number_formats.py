@@ -124,6 +124,8 @@ def test_random_conversions(backend):
         codes = ref.store(ref.lanes(x), dtype, spread(scale), spread(zero_point), **rule)
         real = ref.load(codes, spread(scale), spread(zero_point))
         assert_same(qk.quantize(scattered(rng, x), scale, zero_point, out_dtype=dtype, **blocks, **rule), codes, note)
+        if dtype in PART_BYTES:  # whose unused bits must be 0
+            assert qk.quantize(x, scale, zero_point, out_dtype=dtype, **blocks, **rule).tobytes() == codes.tobytes()
         narrowed = ref.store(real, x.dtype)
         assert_same(
             qk.dequantize(scattered(rng, codes), scale, zero_point, out_dtype=x.dtype, **blocks), narrowed, note

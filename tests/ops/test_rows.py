@@ -106,6 +106,20 @@ def test_a_row_depends_on_neither_threads_nor_other_rows(backend, length):
         assert np.isnan(together[3]).all()
 
 
+@pytest.mark.parametrize("length", [16, 100, 3000, 70_000])
+def test_layer_norm_of_rows_that_are_far_from_zero(backend, length):
+    """Their plain squares would cancel, or overflow."""
+    means = np.float32([0, 0.9, 1.1, -30, 0, 1000, 2**64])[:, None]
+    spreads = np.float32([1, 1, 1, 1, 1, 1, 2**52])[:, None]
+    x = means + spreads * np.random.default_rng(0).standard_normal((len(means), length), np.float32)
+    centred = x - x.mean(1, np.float64, keepdims=True)
+    got = qk.layer_norm(x, eps=0)
+    error_of_mean = np.abs(means) / spreads * 2**-22
+    assert (np.abs(got - centred / centred.std(1, keepdims=True)) <= 1e-5 + error_of_mean).all()
+    for row in range(len(x)):
+        assert_same(qk.layer_norm(x[row], eps=0), got[row])
+
+
 def test_results_may_overlap_inputs(backend):
     x = np.random.default_rng(0).standard_normal((40, 40), np.float32)
     for call in (

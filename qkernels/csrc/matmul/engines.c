@@ -37,8 +37,6 @@ static const qk_engine *engine_for_bf16(qk_schedule *schedule, const qk_backend 
     return because(schedule, backend->floats, "this back end has no bfloat16 product, so float32 was used");
   if (format->float_type == QK_F16)
     return because(schedule, backend->floats, "the weights are another float type, so float32 was used");
-  if (format->bits < 8 && !format->near_zeros)
-    return because(schedule, backend->floats, "a zero point lies outside the codes, so float32 was used");
   return backend->bf16;
 }
 

@@ -14,6 +14,7 @@ const qk_row_kernels KERNELS = {
     .reduce_along = reduce_along,
     .reduce_across = reduce_across_rows,
     .reduce_few_rows = reduce_few_rows,
+    .sum_moments = sum_moments,
     .sum_squares = sum_squares,
     .sum_exponentials = sum_exponentials,
     .normalize = normalize,

@@ -107,7 +107,7 @@ static bool load_if_there(qk_rows_task *task, ptrdiff_t box) {
 }
 
 #define EACH_TILE for (ptrdiff_t box = 0; load_if_there(task, box); box++)
-#define EACH_ROW for (ptrdiff_t row = 0; row < task->kept.elements; row++)
+#define EACH_ROW for (ptrdiff_t row = 0, rows = task->kept.elements; row < rows; row++)
 
 // Where the kernels write the current tile: in the result, or else in the buffer.
 static char *const *find_result_rows(qk_rows_task *task) {
@@ -127,11 +127,10 @@ static void finish_tile(qk_rows_task *task) {
   qk_store_tile(task, (qk_buffered_tile){&task->kept, &task->reduced, task->buffer, task->plan->row_bytes});
 }
 
-static void find_centres(qk_rows_task *task, qk_row_op op) {
-  const double divisor = op == QK_MEAN ? (double)task->plan->reduced.elements : 1;
-  qk_start_totals(task, op, task->totals);
-  EACH_TILE task->plan->kernels->reduce_along(op, true, task->x, task->totals);
-  EACH_ROW task->centres[row] = (float)(task->totals[row].real / divisor);
+static void find_maxima(qk_rows_task *task) {
+  qk_start_totals(task, QK_SOFTMAX, task->totals);
+  EACH_TILE task->plan->kernels->reduce_along(QK_SOFTMAX, true, task->x, task->totals);
+  EACH_ROW task->centres[row] = (float)task->totals[row].real;
 }
 
 // Rows whose powers fit the first-level cache keep them in the buffer, which is aligned.
@@ -144,7 +143,7 @@ static char *const *find_power_rows(qk_rows_task *task) {
 
 static void softmax(qk_rows_task *task) {
   const qk_row_kernels *kernels = task->plan->kernels;
-  find_centres(task, QK_SOFTMAX);
+  find_maxima(task);
   qk_start_totals(task, QK_SUM, task->totals);
   char *const *powers = NULL;
   EACH_TILE {
@@ -163,15 +162,48 @@ static void softmax(qk_rows_task *task) {
   }
 }
 
+static void sum_squares(qk_rows_task *task, const float *centres, qk_total *totals) {
+  qk_start_totals(task, QK_SUM, totals);
+  EACH_TILE task->plan->kernels->sum_squares(task->x, centres, totals);
+}
+
+// Finds each row's mean, and leaves its squared distances from that in `totals`. The plain squares give those in the
+// same sweep, unless the mean accounts for most of them; then subtracting it would cancel, and the row is swept again.
+static void find_spreads(qk_rows_task *task) {
+  const double share = 1 / (double)task->plan->reduced.elements;
+  const double CANCELLED = -1;
+  qk_total *spreads = task->totals;
+  qk_total *sums = task->more_totals;
+  qk_start_totals(task, QK_SUM, spreads);
+  qk_start_totals(task, QK_SUM, sums);
+  EACH_TILE task->plan->kernels->sum_moments(task->x, sums, spreads);
+  bool any_cancels = false;
+  EACH_ROW {
+    const double mean = sums[row].real * share;
+    const double spread = spreads[row].real - mean * sums[row].real;
+    const bool is_accurate = 2 * spread >= spreads[row].real && spread < INFINITY;
+    task->centres[row] = (float)mean;
+    spreads[row].real = is_accurate ? spread : CANCELLED;
+    any_cancels |= !is_accurate;
+  }
+  if (!any_cancels) return;
+  qk_total *centred = task->more_totals;
+  sum_squares(task, task->centres, centred);
+  EACH_ROW if (spreads[row].real == CANCELLED) spreads[row] = centred[row];
+}
+
+static void find_factors(const qk_total *restrict squares, ptrdiff_t rows, double share, double epsilon,
+                         float *restrict factors) {
+  for (ptrdiff_t row = 0; row < rows; row++) factors[row] = 1 / sqrtf((float)(squares[row].real * share + epsilon));
+}
+
 static void norm(qk_rows_task *task) {
   const qk_rows_plan *plan = task->plan;
   const qk_rows_job *job = plan->job;
   const float *centres = job->op == QK_LAYER_NORM ? task->centres : NULL;
-  if (centres) find_centres(task, QK_MEAN);
-  qk_start_totals(task, QK_SUM, task->totals);
-  EACH_TILE plan->kernels->sum_squares(task->x, centres, task->totals);
+  centres ? find_spreads(task) : sum_squares(task, NULL, task->totals);
   const double share = 1 / (double)plan->reduced.elements;
-  EACH_ROW task->factors[row] = 1 / sqrtf((float)(task->totals[row].real * share + job->epsilon));
+  find_factors(task->totals, task->kept.elements, share, job->epsilon, task->factors);
   EACH_TILE {
     const ptrdiff_t start = plan->reduced.count ? task->reduced.starts[0] : 0;
     const qk_normalization how = {

@@ -2,7 +2,7 @@
 #include "totals.h"
 
 // A lane adds so many floats before its sum moves to a float64 total. That bounds the error for any length.
-enum { LONGEST_SUM = QK_SHORT_REDUCTION, PARTIALS = 4 };
+enum { LONGEST_SUM = QK_SHORT_REDUCTION, PARTIALS = 4, PIECE = LONGEST_SUM * PARTIALS * LANES };
 
 // An integer sum is kept in two halves, which cannot overflow so soon.
 typedef struct {
@@ -99,15 +99,14 @@ QK_INLINE partial reduce_piece(qk_row_op op, bool is_float, term term, const cha
 }
 
 QK_INLINE void reduce_rows(qk_row_op op, bool is_float, term term, qk_block x, const float *centres, qk_total *totals) {
-  const ptrdiff_t piece = LONGEST_SUM * PARTIALS * LANES;
   for (ptrdiff_t first = 0; first < x.count; first += LANES) {
-    for (ptrdiff_t start = 0; start < x.length; start += piece) {
+    for (ptrdiff_t start = 0; start < x.length; start += PIECE) {
       row_partials all;
       all.count = 0;
       for (ptrdiff_t row = first; row < QK_MIN(first + LANES, x.count); row++) {
         const vf32 centre = v_float(term == CENTRED_SQUARES ? centres[row] : 0);
         const char *from = x.rows[row] + start * sizeof(int32_t);
-        add_row(op, is_float, &all, reduce_piece(op, is_float, term, from, QK_MIN(piece, x.length - start), centre));
+        add_row(op, is_float, &all, reduce_piece(op, is_float, term, from, QK_MIN(PIECE, x.length - start), centre));
       }
       merge_rows(op, is_float, &all, totals + first);
     }

@@ -9,6 +9,44 @@ QK_INLINE void store_floats(void *row, ptrdiff_t column, ptrdiff_t count, vf32 v
   store_some_lanes((char *)row + column * sizeof(float), (vi32)values, sizeof(float), count);
 }
 
+typedef struct {
+  vf32 sum, squares;
+} moments;
+
+QK_INLINE void add_moments(moments *into, vf32 x) {
+  into->sum += x;
+  into->squares = v_fma(x, x, into->squares);
+}
+
+QK_INLINE moments moments_of_piece(const char *x, ptrdiff_t start, ptrdiff_t end) {
+  enum { vectors = PARTIALS };
+  moments m[PARTIALS] = {0};
+  ptrdiff_t column = start;
+  for (; column + vectors * LANES <= end; column += vectors * LANES) {
+    EACH(v) add_moments(&m[v], load_floats(x, column + v * LANES, LANES));
+  }
+  for (; column + LANES <= end; column += LANES) add_moments(&m[0], load_floats(x, column, LANES));
+  if (column < end) add_moments(&m[1], (vf32)load_last(x + column * sizeof(float), end - column, v_int(0)));
+  return (moments){(m[0].sum + m[1].sum) + (m[2].sum + m[3].sum),
+                   (m[0].squares + m[1].squares) + (m[2].squares + m[3].squares)};
+}
+
+static void sum_moments(qk_block x, qk_total *sums, qk_total *squares) {
+  for (ptrdiff_t first = 0; first < x.count; first += LANES) {
+    for (ptrdiff_t start = 0; start < x.length; start += PIECE) {
+      row_partials all_sums, all_squares;
+      all_sums.count = all_squares.count = 0;
+      for (ptrdiff_t row = first; row < QK_MIN(first + LANES, x.count); row++) {
+        const moments m = moments_of_piece(x.rows[row], start, QK_MIN(start + PIECE, x.length));
+        add_row(QK_SUM, true, &all_sums, (partial){(vi32)m.sum});
+        add_row(QK_SUM, true, &all_squares, (partial){(vi32)m.squares});
+      }
+      merge_rows(QK_SUM, true, &all_sums, sums + first);
+      merge_rows(QK_SUM, true, &all_squares, squares + first);
+    }
+  }
+}
+
 QK_INLINE vf32 write_power(vf32 x, vf32 centre, char *to, ptrdiff_t column, ptrdiff_t count) {
   const vf32 power = power_of_two((x - centre) * LOG2_E);
   store_floats(to, column, count, power);
@@ -35,10 +73,9 @@ QK_INLINE partial sum_some_exponentials(const char *x, char *to, ptrdiff_t start
 }
 
 static void sum_exponentials(qk_block x, const float *centres, char *const *to, qk_total *by_row) {
-  const ptrdiff_t piece = LONGEST_SUM * PARTIALS * LANES;
   for (ptrdiff_t first = 0; first < x.count; first += LANES) {
-    for (ptrdiff_t start = 0; start < x.length; start += piece) {
-      const ptrdiff_t end = QK_MIN(start + piece, x.length);
+    for (ptrdiff_t start = 0; start < x.length; start += PIECE) {
+      const ptrdiff_t end = QK_MIN(start + PIECE, x.length);
       row_partials all;
       all.count = 0;
       for (ptrdiff_t row = first; row < QK_MIN(first + LANES, x.count); row++)
@@ -48,31 +85,47 @@ static void sum_exponentials(qk_block x, const float *centres, char *const *to, 
   }
 }
 
-QK_INLINE void normalize_vector(qk_normalization how, const char *x, char *to, ptrdiff_t column, ptrdiff_t count,
-                                vf32 centre, vf32 factor) {
-  vf32 value = load_floats(x, column, count);
-  if (how.centres) value -= centre;
-  value *= factor;
-  if (how.gain) value *= load_floats(how.gain, column, count);
-  if (how.bias) value += load_floats(how.bias, column, count);
-  store_floats(to, column, count, value);
+// A few rows, which share the loads of the gain and the bias.
+enum { ROWS_TOGETHER = 4 };
+typedef struct {
+  const char *from[ROWS_TOGETHER];
+  char *to[ROWS_TOGETHER];
+  vf32 centres[ROWS_TOGETHER], factors[ROWS_TOGETHER];
+} row_group;
+
+QK_INLINE void normalize_vectors(qk_normalization how, const row_group *rows, int vectors, ptrdiff_t column,
+                                 ptrdiff_t count) {
+  const vf32 gain = how.gain ? load_floats(how.gain, column, count) : v_float(1);
+  const vf32 bias = how.bias ? load_floats(how.bias, column, count) : v_float(0);
+  vf32 values[ROWS_TOGETHER];
+  EACH(v) values[v] = load_floats(rows->from[v], column, count);
+  EACH(v) {
+    const vf32 normal = (how.centres ? values[v] - rows->centres[v] : values[v]) * rows->factors[v];
+    store_floats(rows->to[v], column, count, how.bias ? v_fma(normal, gain, bias) : how.gain ? normal * gain : normal);
+  }
 }
 
 enum { SHORTEST_ALIGNED = 16 * LANES };
 
-QK_INLINE void normalize_rows(qk_block x, qk_normalization how, char *const *to) {
-  for (ptrdiff_t row = 0; row < x.count; row++) {
-    const vf32 centre = v_float(how.centres ? how.centres[row] : 0);
-    const vf32 factor = v_float(how.factors[row]);
-    const char *from = x.rows[row];
-    char *result = to[row];
-    ptrdiff_t column = x.length >= SHORTEST_ALIGNED ? -(uintptr_t)result % VBYTES / sizeof(float) : 0;
-    if (column) normalize_vector(how, from, result, 0, column, centre, factor);
-    QK_UNROLL_4 for (; column + LANES <= x.length; column += LANES) {
-      normalize_vector(how, from, result, column, LANES, centre, factor);
-    }
-    if (column < x.length) normalize_vector(how, from, result, column, x.length - column, centre, factor);
+QK_INLINE void normalize_group(qk_block x, qk_normalization how, char *const *to, ptrdiff_t first, int vectors) {
+  row_group rows;
+  EACH(v) {
+    rows.from[v] = x.rows[first + v];
+    rows.to[v] = to[first + v];
+    rows.centres[v] = v_float(how.centres ? how.centres[first + v] : 0);
+    rows.factors[v] = v_float(how.factors[first + v]);
   }
+  ptrdiff_t column = x.length >= SHORTEST_ALIGNED ? -(uintptr_t)rows.to[0] % VBYTES / sizeof(float) : 0;
+  if (column) normalize_vectors(how, &rows, vectors, 0, column);
+  for (; column + LANES <= x.length; column += LANES) normalize_vectors(how, &rows, vectors, column, LANES);
+  if (column < x.length) normalize_vectors(how, &rows, vectors, column, x.length - column);
+}
+
+QK_INLINE void normalize_rows(qk_block x, qk_normalization how, char *const *to) {
+  ptrdiff_t row = 0;
+  for (; how.gain && row + ROWS_TOGETHER <= x.count; row += ROWS_TOGETHER)
+    normalize_group(x, how, to, row, ROWS_TOGETHER);
+  for (; row < x.count; row++) normalize_group(x, how, to, row, 1);
 }
 
 // The usual cases have loops without tests.
