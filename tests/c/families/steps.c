@@ -122,6 +122,18 @@ static double gelu_tanh_gate(double x) {
   return sigmoid(2 * sqrt(2 / M_PI) * (x + cubic_weight * x * x * x));
 }
 
+// A function's error grows by the factor, and the product is rounded once more.
+static lane multiply(lane value, float factor) {
+  lane result = float_lane(float_of(value.bits) * factor);
+  if (!value.error) return result;
+  result.exact = value.exact * factor;
+  const double carried_error = value.error * fabs(factor);
+  const double largest = fabs(result.exact) + carried_error;
+  result.error = carried_error + largest * FLT_EPSILON + FLT_TRUE_MIN;
+  result.is_unspecified = largest > FLT_MAX;  // the bound says nothing of where it overflows
+  return result;
+}
+
 lane float_step(qk_step step, lane value, lane operand) {
   const float a = float_of(value.bits);
   const float b = float_of(operand.bits);
@@ -129,7 +141,7 @@ lane float_step(qk_step step, lane value, lane operand) {
   switch (step) {
     case QK_STEP_add: return float_lane(a + b);
     case QK_STEP_sub: return float_lane(a - b);
-    case QK_STEP_mul: return float_lane(a * b);
+    case QK_STEP_mul: return multiply(value, b);
     case QK_STEP_div: return float_lane(a / b);
     case QK_STEP_min: return extreme(a, b, a < b);
     case QK_STEP_max: return extreme(a, b, a > b);
