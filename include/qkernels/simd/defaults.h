@@ -81,7 +81,7 @@ QK_INLINE vf32 v_floor(vf32 v) {
 #endif
 
 #ifndef OWN_LOAD_AS_F16
-// LANES signed bytes, each shifted left, masked, and read as a float16.
+// LANES signed bytes, each shifted left by 7 or 8, masked, and read as a float16.
 QK_INLINE vf32 v_load_as_f16(const void *from, int shift, uint16_t mask) {
   const vi32 halves = v_pack_u16((vi32)((vu32)v_load_s8(from) << shift) & mask, v_int(0));
   return v_load_f16(&halves);

@@ -38,8 +38,9 @@ QK_INLINE vf32 v_floor(vf32 v) { return vrndmq_f32(v); }
 
 #define OWN_LOAD_AS_F16
 QK_INLINE vf32 v_load_as_f16(const void *from, int shift, uint16_t mask) {
-  const uint16x4_t halves = (uint16x4_t)vget_low_s16(vmovl_s8((int8x8_t)vdup_n_s32(qk_int32_at(from))));
-  return vcvt_f32_f16((float16x4_t)(halves << shift & mask));
+  const int8x8_t bytes = vcreate_s8((uint32_t)qk_int32_at(from));  // one load, which clears the other four
+  const int16x8_t shifted = shift == 8 ? vshll_n_s8(bytes, 8) : vshll_n_s8(bytes, 7);
+  return vcvt_f32_f16((float16x4_t)((uint16x4_t)vget_low_s16(shifted) & mask));
 }
 
 #define OWN_SATURATION
