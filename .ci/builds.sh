@@ -4,6 +4,8 @@ CLANG=clang-22
 SANITIZE="-fsanitize=address,undefined -fno-sanitize-recover=all"
 # With inline checks, the unrolled kernels take ten minutes to compile.
 SANITIZE_QUICKLY="-O1 -g1 -fno-sanitize-address-use-after-scope --param=asan-instrumentation-with-call-threshold=0"
+# These checks would triple the build, and ASan stops at any access through such a pointer.
+SANITIZE_QUICKLY+=" -fno-sanitize=null,object-size,pointer-overflow"
 
 # build_into FOLDER [WRAPPER...]: builds the package there, with the environment's CC and CFLAGS, once in a run.
 # A new run starts afresh, because the folder may have come from another checkout. The compiler cache makes that quick.
