@@ -2,6 +2,7 @@
 
 import argparse
 import re
+import sys
 import time
 import timeit
 import warnings
@@ -61,9 +62,16 @@ def medians(calls: list[Callable[[], Any]], rounds: int, pause: float = 0, copie
 
 def compare(
     case: str, build: Callable[[], Job], contenders: dict[str, Any], mode: Mode, threads: int, rounds: int
-) -> Row:
+) -> Row | None:
+    """None if no installed peer can do the case."""
     copies = make_copies(build, mode)
     ways = [(name, way) for name, module in contenders.items() for way in correct_ways(module, copies, mode, threads)]
+    names = {name for name, _ in ways}
+    if "qkernels" not in names:
+        raise SystemExit(f"{case}: qkernels gives a wrong result")
+    if names == {"qkernels"}:
+        print(f"{case} is left out, because no installed peer can do it", file=sys.stderr)
+        return None
     pause = SPIN_DOWN_SECONDS if threads > 1 else 0
     seconds = medians([way.run for _, way in ways], rounds, pause, mode.copies)
     times = [(its_seconds, name) for its_seconds, (name, _) in zip(seconds, ways, strict=True)]
@@ -136,7 +144,7 @@ def compare_suite(name: str, args: argparse.Namespace, mode: Mode) -> list[Row]:
         contenders = {peer: module for peer, module in contenders.items() if peer in ("qkernels", *args.peers)}
     cases = suite.CASES if args.draw is None or name != "kernels" else draw_cases(args.draw)
     chosen = [case for case in cases if re.search(args.pattern or "", case)]
-    return [compare(case, cases[case], contenders, mode, args.threads, args.rounds) for case in chosen]
+    return [row for case in chosen if (row := compare(case, cases[case], contenders, mode, args.threads, args.rounds))]
 
 
 def main() -> None:

@@ -1,6 +1,8 @@
 """The top 10 among a million vectors, for a batch of queries, beside faiss's 8-bit scalar quantizer."""
 
 import time
+from collections.abc import Callable
+from typing import Any
 
 import faiss
 import numpy as np
@@ -16,7 +18,8 @@ def draw(rng: np.random.Generator, centres: np.ndarray, count: int) -> np.ndarra
     return qk.rms_norm(vectors, out=vectors)
 
 
-def main() -> None:
+def prepare() -> tuple[dict[str, Callable[[], Any]], np.ndarray]:
+    """The searches by name, and the true neighbours."""
     rng = np.random.default_rng(0)
     centres = rng.standard_normal((CLUSTERS, WIDTH), np.float32)
     vectors, queries = draw(rng, centres, VECTORS), draw(rng, centres, QUERIES)
@@ -32,6 +35,11 @@ def main() -> None:
         "int8": lambda: qk.matmul_top_k(queries, columns, TOP, compute="int8", x_group_size=None),
         "int16": lambda: qk.matmul_top_k(queries, columns, TOP, compute="int16"),
     }
+    return searches, true
+
+
+def main() -> None:
+    searches, true = prepare()
     for name, search in searches.items():
         start = time.perf_counter()
         _, found = search()

@@ -1,12 +1,11 @@
 """Real PyTorch models: their speed and accuracy with `qkernels.torch.quantize`, beside float32 and `quantize_dynamic`.
 
-python benchmarks/torch_models.py [--threads N] [--four-bits]
+python benchmarks/torch_models.py [--threads N]
 """
 
 import argparse
 import copy
 import runpy
-import time
 import timeit
 import warnings
 from collections.abc import Callable
@@ -17,6 +16,7 @@ import torch
 import transformers
 from transformers.pytorch_utils import Conv1D
 
+import qkernels as qk
 import qkernels.torch
 
 PARAGRAPHS = runpy.run_path(str(Path(__file__).parents[1] / "tests/texts.py"))["PARAGRAPHS"]
@@ -44,6 +44,11 @@ def dynamically_quantized(model: Any) -> Any:
                 setattr(owner, name, linear)
     with warnings.catch_warnings(action="ignore"):
         return torch.ao.quantization.quantize_dynamic(model, {torch.nn.Linear}, inplace=True)
+
+
+def variants(model: Any) -> dict[str, Any]:
+    ours = qkernels.torch.quantize(copy.deepcopy(model))
+    return {"float32": model, "quantize_dynamic": dynamically_quantized(model), "qkernels": ours}
 
 
 def outputs(model: Any, tokenizer: Any) -> torch.Tensor:
@@ -80,7 +85,7 @@ def best_times(calls: list[Callable[[], Any]], rounds: int = 5, number: int = 1)
 def compare(name: str) -> None:
     model, tokenizer = load(name)
     want = outputs(model, tokenizer)
-    theirs, ours = dynamically_quantized(model), qkernels.torch.quantize(copy.deepcopy(model))
+    _, theirs, ours = variants(model).values()
     print(f"{name}: {error(ours, want, tokenizer)}; quantize_dynamic has {error(theirs, want, tokenizer)}")
     every = [jobs(one, tokenizer) for one in (model, theirs, ours)]
     for job in every[0]:
@@ -95,34 +100,18 @@ def call_overhead() -> None:
     print(f"a 64 x 64 layer on one row: {1e6 * own:.1f} us; nn.Linear takes {1e6 * floats:.1f}")
 
 
-def four_bits(name: str) -> None:
-    """The model writes its own calibration text, so that has nothing in common with the test's."""
-    model, tokenizer = load(name)
-    want = outputs(model, tokenizer)
-    torch.manual_seed(0)
-    openings = torch.randint(1000, 10000, (44, 1))
-    samples = model.generate(openings, do_sample=True, top_k=0, min_new_tokens=127, max_new_tokens=127)
-    for calibration in (None, samples.split(4)):
-        start = time.perf_counter()
-        ours = qkernels.torch.quantize(copy.deepcopy(model), bits=4, calibration=calibration)
-        seconds = time.perf_counter() - start
-        matrices = {layer._matrix.packed for layer in ours.modules() if isinstance(layer, qkernels.torch.Linear)}
-        bits = 8 * sum(w.nbytes for w in matrices) / sum(w.shape[0] * w.shape[1] for w in matrices)
-        tokens = samples.numel() if calibration else 0
-        print(f"{bits:.2f} bits, calibrated on {tokens} tokens in {seconds:.0f} s: {error(ours, want, tokenizer)}")
+def set_up(threads: int) -> None:
+    torch.set_num_threads(threads)
+    qk.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--four-bits", action="store_true", help="measure calibration instead")
-    options = parser.parse_args()
-    torch.set_num_threads(options.threads)
-    torch.set_grad_enabled(False)
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    if options.four_bits:
-        return four_bits("HuggingFaceTB/SmolLM2-135M-Instruct")
+    set_up(parser.parse_args().threads)
     call_overhead()
     for name in MODELS:
         compare(name)
