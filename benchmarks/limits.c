@@ -110,6 +110,8 @@ PEAK(peak_bf16, __m512, 2, _mm512_dpbf16_ps(sum[i], (__m512bh)a, (__m512bh)b))
 PEAK(peak_int8, vi32, 4, _mm512_dpbusd_epi32((native)sum[i], (native)a, (native)b))
 #elif defined(__AVXVNNI__)
 PEAK(peak_int8, vi32, 4, _mm256_dpbusd_avx_epi32((native)sum[i], (native)a, (native)b))
+#elif defined(__AVX2__)  // the fastest way, which saturates on codes of 8 bits
+PEAK(peak_int8, vi32, 4, (sum[i] + MM2(madd_epi16, MM2(maddubs_epi16, sum[(i + SUMS / 2) % SUMS], b), a)))
 #elif defined(__ARM_FEATURE_DOTPROD)
 PEAK(peak_int8, vi32, 4, vdotq_s32(sum[i], (int8x16_t)a, (int8x16_t)b))
 #endif

@@ -21,7 +21,7 @@ typedef struct {
   const int32_t *column_sums;
 } qk_weights;
 
-enum { QK_COLUMN_SUMS = QK_SHEET };
+enum { QK_COLUMN_SUMS = 2 * QK_SHEET };  // the widest tile of integers
 
 // The arrays broadcast against the product's leading axes, all but N, and so leave out their own last axis. One without
 // data is absent.

@@ -19,6 +19,7 @@ QK_INLINE void expand_bytes(kind kind, const qk_expansion *from, qk_expanded_she
         vi32 w[QK_OCTET];  // all loads come first, lest they wait for a store that looks as if it overlapped
         u.earlier[v % 4] = v_float(0x1p23f);
         EACH_LANE w[lane] = load_weights(f, unit + v * VBYTES, lane / PARTS(kind), lane % PARTS(kind), &u, v);
+        if (kind == WORDS) EACH_LANE w[lane] = (vi32)((vi16)w[lane] - (vi16)u.zero[v]);
         EACH_LANE v_store(line + lane * QK_SHEET_LINE + v * VBYTES, w[lane]);
       }
     }

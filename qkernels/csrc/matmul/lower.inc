@@ -76,8 +76,8 @@ QK_INLINE void reduce_partials(reduction how, partials *all, void *to) {
     v_store((int32_t *)to + i, reduce_across(how, all->vectors + i, QK_MIN(all->count - i, LANES)));
 }
 
-// Sets each run's scale and factor, which brings its floats within +-`largest`. NaN and inf make the scale, and so the
-// row, non-finite.
+// Sets each run's scale and factor, which brings its floats within +-`largest`. Beside NaN or inf the integers mean
+// nothing, so the scale is NaN.
 QK_INLINE void choose_scales(const qk_chunk *chunk, const int32_t *from, float largest, float *scales, float *factors) {
   const vi32 least_peak = (vi32)v_float(0x1p-110f);  // keeps the factor finite
   partials peaks;
@@ -94,7 +94,8 @@ QK_INLINE void choose_scales(const qk_chunk *chunk, const int32_t *from, float l
   for (int run = 0; run < peaks.count; run += LANES) {
     const vf32 magnitudes = (vf32)v_load(scales + run);
     v_store(factors + run, (vi32)(largest / magnitudes));
-    v_store(scales + run, (vi32)(magnitudes * (1 / largest)));
+    const vf32 zero_if_finite = magnitudes - magnitudes;
+    v_store(scales + run, (vi32)(magnitudes * (1 / largest) + zero_if_finite));
   }
 }
 
@@ -221,7 +222,6 @@ QK_INLINE void lower_to_integers(kind kind, const qk_lowering *how, const qk_chu
   chunk_buffer converted, rounded;
   partials sums;
   sums.count = chunk->count;
-  const bool needs_sums = kind == BYTES || how->needs_sums;
   if (qk_is_float(how->type)) {
     const bool is_ready = how->type == QK_F32 && chunk->stretch.length == chunk->length;
     if (!is_ready) convert_chunk(how, chunk, from, converted.lanes, true);
@@ -234,9 +234,9 @@ QK_INLINE void lower_to_integers(kind kind, const qk_lowering *how, const qk_chu
   } else {
     convert_chunk(how, chunk, from, rounded.lanes, false);
     copy_scales(how, chunk, record);
-    if (needs_sums) sum_segments(INTEGER_SUM, chunk, rounded.lanes, &sums);
+    sum_segments(INTEGER_SUM, chunk, rounded.lanes, &sums);
   }
-  if (needs_sums) set_integer_sums(how, &sums, record);
+  set_integer_sums(how, &sums, record);
   pack_record(kind, rounded.lanes, chunk->length, record);
 }
 

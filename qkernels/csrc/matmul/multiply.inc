@@ -21,7 +21,7 @@ QK_INLINE const int32_t *lanes_of_row(const int32_t *x, int row) {
   return (const int32_t *)((const char *)x + row * sizeof(qk_record));
 }
 
-QK_INLINE bool sums_floats(form f) { return f.kind == FLOATS || f.kind == BF16; }
+QK_INLINE bool is_tall(form f) { return f.rows > 4; }
 
 QK_INLINE bool sums_in_words(form f) {
 #ifdef BYTES_SUM_IN_WORDS
@@ -64,6 +64,8 @@ QK_INLINE void multiply_add(form f, partial_sum *sum, vi32 w, const int32_t *x, 
   if (f.kind == FLOATS) sum->real = v_fma((vf32)w, v_float(*factor), sum->real);
 #ifdef __x86_64__
   pin(f, sum);
+  // AVX2 has no register to spare. If a multiply-add overwrote a factor, the sum would move, and then be spilled.
+  if (f.kind == FLOATS && VBYTES == 32 && is_tall(f)) __asm__ volatile("" : : "v"(w), "v"(v_float(*factor)));
 #endif
 }
 

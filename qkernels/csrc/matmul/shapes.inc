@@ -3,7 +3,8 @@
 // The conditions are macros because they fill a static table.
 
 // X(kind, source, rows)
-#define FEW_ROWS(X, ...) X(__VA_ARGS__, 1) X(__VA_ARGS__, 2) X(__VA_ARGS__, 4)
+#define RARE_ROWS(X, ...) X(__VA_ARGS__, 1) X(__VA_ARGS__, 2)
+#define FEW_ROWS(X, ...) RARE_ROWS(X, __VA_ARGS__) X(__VA_ARGS__, 4)
 #define UP_TO_SIX(X, ...) FEW_ROWS(X, __VA_ARGS__) X(__VA_ARGS__, 3) X(__VA_ARGS__, 6)
 #define SHARED_ROWS(X, ...) FEW_ROWS(X, __VA_ARGS__) X(__VA_ARGS__, 6)
 #if REGISTERS * VBYTES == 32 * 64
@@ -21,11 +22,11 @@
   ALL_ROWS(X, FLOATS, 8_BITS) ALL_ROWS(X, FLOATS, 4_BITS) SOME_ROWS(X, FLOATS, CODEBOOK) \
   SOME_ROWS(X, FLOATS, FLOAT16) SOME_ROWS(X, FLOATS, BFLOAT16) \
   FEW_ROWS(X, FLOATS, E4M3) FEW_ROWS(X, FLOATS, E5M2) SHARED_ROWS(X, FLOATS, EXPANDED)
-#define WORDS_TILES(X) ALL_ROWS(X, WORDS, 8_BITS) SOME_ROWS(X, WORDS, 4_BITS) SHARED_ROWS(X, WORDS, EXPANDED)
+#define WORDS_TILES(X) \
+  ALL_ROWS(X, WORDS, 8_BITS) SOME_ROWS(X, WORDS, 4_BITS) RARE_ROWS(X, WORDS, CODEBOOK) SHARED_ROWS(X, WORDS, EXPANDED)
 #define BF16_TILES(X) \
   SOME_ROWS(X, BF16, 8_BITS) SOME_ROWS(X, BF16, 4_BITS) SOME_ROWS(X, BF16, CODEBOOK) \
   FEW_ROWS(X, BF16, BFLOAT16) SHARED_ROWS(X, BF16, EXPANDED)
-#define RARE_ROWS(X, ...) X(__VA_ARGS__, 1) X(__VA_ARGS__, 2)
 #define BYTES_TILES(X) \
   UP_TO_SIX(X, BYTES, 8_BITS) UP_TO_SIX(X, BYTES, 4_BITS) RARE_ROWS(X, BYTES, CODEBOOK) \
   RARE_ROWS(X, BYTES, 2_BITS) RARE_ROWS(X, BYTES, 3_BITS) RARE_ROWS(X, BYTES, 5_BITS) RARE_ROWS(X, BYTES, 6_BITS)
@@ -35,8 +36,13 @@
 #define UNPACKS(kind, source) ((kind) != BYTES && (source) != QK_FROM_EXPANDED)
 #define MOST_SUMS(kind, source) (UNPACKS(kind, source) ? REGISTERS / 2 : REGISTERS * 3 / 4)
 #define IS_ORDERED(kind, source) (((kind) == FLOATS || (kind) == BF16) && (source) != QK_FROM_EXPANDED)
+// One row waits for memory, which serves the CPUs that stop at AVX2 faster in two streams. The other widths have no
+// registers for a second sheet.
+#define READS_TWO_SHEETS(source) (VBYTES == 32 && ((source) == QK_FROM_8_BITS || (source) == QK_FROM_4_BITS))
+#define ONE_ROW_VECTORS(kind, source) \
+  (IS_ORDERED(kind, source) || READS_TWO_SHEETS(source) ? MOST_VECTORS : SHEET_VECTORS)
 #define WANTED_VECTORS(kind, source, rows) \
-  (IS_ORDERED(kind, source) ? ((rows) == 1 ? MOST_VECTORS : 4) : QK_MIN(SHEET_VECTORS, (rows) == 1 ? MOST_VECTORS : 4))
+  ((rows) == 1 ? ONE_ROW_VECTORS(kind, source) : IS_ORDERED(kind, source) ? 4 : QK_MIN(SHEET_VECTORS, 4))
 #define POWER_OF_TWO_WITHIN(n) ((n) >= 8 ? 8 : (n) >= 4 ? 4 : (n) >= 2 ? 2 : 1)
 #define VECTORS(kind, source, rows) \
   POWER_OF_TWO_WITHIN(QK_MIN(WANTED_VECTORS(kind, source, rows), MOST_SUMS(kind, source) / (rows)))
@@ -51,6 +57,7 @@
 
 // With more registers, a tile shares its unpacking among more rows.
 enum { MOST_UNEXPANDED_ROWS = VBYTES == 64 ? 64 : REGISTERS == 32 ? 16 : 8 };
+enum { MOST_UNEXPANDED_WORD_ROWS = VBYTES == 64 ? 64 : 16 };  // words take little unpacking
 
 // 256 products of 255 and 32767 fit int32.
 #define FLOATS_FIELDS \
@@ -60,7 +67,7 @@ enum { MOST_UNEXPANDED_ROWS = VBYTES == 64 ? 64 : REGISTERS == 32 ? 16 : 8 };
   .convert_small = convert_small, .multiply_small = multiply_small, .convert_thin = convert_thin, .multiply_thin = multiply_thin
 #define WORDS_FIELDS \
   .name = "int16", .longest_segment = 256, .longest_narrow_segment = 256, .highest_byte = UINT8_MAX, \
-  .expand = expand_WORDS, .most_unexpanded_rows = MOST_UNEXPANDED_ROWS
+  .expand = expand_WORDS, .most_unexpanded_rows = MOST_UNEXPANDED_WORD_ROWS
 #define BF16_FIELDS \
   .name = "bf16", .longest_segment = 2 * QK_CHUNK_LANES, .longest_narrow_segment = 2 * QK_CHUNK_LANES, \
   .highest_byte = UINT8_MAX, .needs_near_zeros = true, .prefers_codebooks = true, .expand = expand_BF16, \

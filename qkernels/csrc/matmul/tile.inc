@@ -11,8 +11,6 @@ typedef struct {
   const char *next_rows;
 } position;
 
-QK_INLINE bool is_tall(form f) { return f.rows > 4; }
-
 QK_INLINE void prefetch_codes(form f, const position *at, int units) {
   QK_UNROLL for (int v = 0; v < f.vectors; v += SHEET_VECTORS) {
     const int bytes = units * unit_bytes(f);
@@ -55,7 +53,7 @@ QK_INLINE void sum_segment(form f, const qk_tile_constants *constants, const qk_
   if (subtracts_zero_points(f) && constants->has_zero_points)
     EACH_VECTOR u->zero[v] = prepare_zero(f, parameter_at(s.zero_points, v));
   QK_UNROLL for (int r = 0; r < f.rows * copies_of_sums(f); r++) EACH_VECTOR sum[r][v] = (partial_sum){0};
-  if (f.kind == BYTES && has_plain_sums(f)) add_corrections(f, constants, x, s, sum);
+  if (corrects_sums(f) && has_plain_sums(f)) add_corrections(f, constants, x, s, sum);
   const int32_t *end = at->x + s.cut->octets * 2 * PARTS(f.kind);
   do {
     const int32_t *pause = is_tall(f) ? QK_MIN(end, at->x + LANES_PER_PREFETCH) : end;
@@ -65,7 +63,7 @@ QK_INLINE void sum_segment(form f, const qk_tile_constants *constants, const qk_
     } while (at->x < pause);
   } while (at->x < end);
   finish_sums(f, sum);
-  if (f.kind == BYTES && !has_plain_sums(f)) add_corrections(f, constants, x, s, sum);
+  if (corrects_sums(f) && !has_plain_sums(f)) add_corrections(f, constants, x, s, sum);
 }
 
 QK_INLINE void prefetch_totals(form f, const totals *place) {

@@ -61,7 +61,7 @@ QK_INLINE segment find_segment(const qk_chunk *chunk, const qk_parameters *param
   };
 }
 
-// The bytes engine multiplies the codes as they are, and makes up for zero points with the activations' sum.
+// Makes up for the weights' zero points with the activations' sum.
 QK_INLINE void add_corrections(form f, const qk_tile_constants *constants, const qk_record *x, segment s, sums sum) {
   if (constants->has_zero_points) {
     EACH_ROW EACH_VECTOR sum[r][v].integer += parameter_at(s.zero_points, v) * x[r].correction[s.index];

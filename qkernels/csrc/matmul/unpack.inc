@@ -49,12 +49,14 @@ QK_INLINE int vector_step(form f) {
   return type == QK_NO_TYPE ? VBYTES : LANES * qk_size(type);
 }
 
-// All engines but bytes subtract the zero points as they unpack.
-QK_INLINE bool subtracts_zero_points(form f) { return f.kind != BYTES && f.source <= QK_FROM_8_BITS; }
+QK_INLINE bool sums_floats(form f) { return f.kind == FLOATS || f.kind == BF16; }
 
-QK_INLINE bool looks_up_differences(form f) {
-  return LOOKS_UP_NIBBLES && f.source == QK_FROM_4_BITS && (f.kind == FLOATS || f.kind == BF16);
-}
+// Floats lose their zero points as they are unpacked. Integers are multiplied as they are, which takes fewer
+// instructions, and their sums are corrected.
+QK_INLINE bool subtracts_zero_points(form f) { return sums_floats(f) && f.source <= QK_FROM_8_BITS; }
+QK_INLINE bool corrects_sums(form f) { return !sums_floats(f) && f.source != QK_FROM_EXPANDED; }
+
+QK_INLINE bool looks_up_differences(form f) { return LOOKS_UP_NIBBLES && f.source == QK_FROM_4_BITS && sums_floats(f); }
 
 #if VBYTES == 64
 // A 4-bit code and its zero point differ by -15 to 15. The low five bits of that index a table.
@@ -105,7 +107,7 @@ QK_INLINE void start_unpacker(form f, const qk_tile_constants *constants, unpack
   QK_UNROLL for (int i = 0; i < QK_CODEBOOK / LANES; i++) u->table[i] = v_load(constants->codebook + i * LANES);
   // A word's index has five bits, of which the fifth belongs to another code.
   if (LOOKS_UP_NIBBLES) u->word_table = v_pack_bf16((vf32)u->table[0], (vf32)u->table[0]);
-  if (f.kind == BYTES) u->table[0] = v_load_apart((const char *)constants->byte_codebook, 0);
+  if (!sums_floats(f)) u->table[0] = v_load_apart((const char *)constants->byte_codebook, 0);
 }
 
 QK_INLINE vi32 prepare_zero(form f, vi32 zero_point) {
@@ -137,7 +139,7 @@ QK_INLINE vi32 load_weights(form f, const char *unit, int quad, int part, unpack
   if (f.source == QK_FROM_EXPANDED) return v_load(unit + (quad * PARTS(f.kind) + part) * QK_SHEET_LINE);
   const qk_type type = source_float_type(f.source);
   if (type != QK_NO_TYPE) return load_float_codes(f, type, unit, QK_SHEET * qk_size(type), quad, part);
-  if (f.source == QK_FROM_CODEBOOK && f.kind != BYTES) {
+  if (f.source == QK_FROM_CODEBOOK && sums_floats(f)) {
     const vi32 index = (vi32)((vu32)v_load(unit) >> (8 * part + 4 * quad));
     return f.kind == BF16 ? look_up_words(u->word_table, index) : v_look_up_lanes(u->table, index);
   }
@@ -148,7 +150,7 @@ QK_INLINE vi32 load_weights(form f, const char *unit, int quad, int part, unpack
   const vi32 codes = load_quad(f, unit, quad, u);
   if (f.kind == BYTES) return codes;
 #ifdef HAS_WORDS
-  if (f.kind == WORDS) return (vi32)((vi16)split_words(codes, part) - (vi16)u->zero[v]);
+  if (f.kind == WORDS) return split_words(codes, part);
 #endif
   if (looks_up_differences(f)) return look_up_difference((vi32)((vu8)codes - (vu8)u->zero[v]), part, f.kind == BF16);
   vf32 *earlier = &u->earlier[v % (f.rows == 1 ? 4 : 2)];

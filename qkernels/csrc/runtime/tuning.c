@@ -32,9 +32,10 @@ static const struct {
   int family;
   int prefetch_bytes;
   int relay_bytes;
+  int weight_prefetch_bytes;
 } BY_X86_FAMILY[] = {
-    {.family = ZEN_3_AND_4, .prefetch_bytes = 384, .relay_bytes = 1152},
-    {.family = ZEN_5, .prefetch_bytes = 6 * KB, .relay_bytes = 0},
+    {.family = ZEN_3_AND_4, .prefetch_bytes = 384, .relay_bytes = 1152, .weight_prefetch_bytes = 2 * KB},
+    {.family = ZEN_5, .prefetch_bytes = 6 * KB, .relay_bytes = 0, .weight_prefetch_bytes = 8 * KB},
 };
 
 static int x86_family(const qk_cpu_report *cpu) {
@@ -52,6 +53,7 @@ qk_tuning qk_tune(const qk_cpu_report *cpu) {
     if (BY_X86_FAMILY[row].family != x86_family(cpu)) continue;
     tuning.prefetch_bytes = BY_X86_FAMILY[row].prefetch_bytes;
     tuning.relay_bytes = BY_X86_FAMILY[row].relay_bytes;
+    tuning.weight_prefetch_bytes = BY_X86_FAMILY[row].weight_prefetch_bytes;
   }
   return tuning;
 }
