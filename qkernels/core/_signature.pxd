@@ -97,11 +97,16 @@ cdef inline uint64_t *add_scalar_input(Signature *s, uint64_t *at, value) noexce
     return at + 2
 
 
+cdef inline bint is_word_sized_number(value) noexcept:
+    cdef Py_ssize_t largest = sizeof(PyObject) + sizeof(uint64_t)
+    return isinstance(value, cnp.number) and (<PyObject *>value).ob_type.tp_basicsize <= largest
+
+
 cdef inline bint is_scalar_input(value) noexcept:
     """An infinite float is a constant, because it may be no bound at all."""
     if PyFloat_Check(value):
         return not isinf(PyFloat_AS_DOUBLE(value))
-    return isinstance(value, cnp.number) and (<PyObject *>value).ob_type.tp_basicsize <= sizeof(PyObject) + 8
+    return is_word_sized_number(value)
 
 
 cdef inline uint64_t *add_rare_value(Signature *s, uint64_t *at, value) except? NULL:
@@ -114,7 +119,7 @@ cdef inline uint64_t *add_rare_value(Signature *s, uint64_t *at, value) except? 
     if PyType_CheckExact(value) or value is True or value is False or cnp.PyArray_DescrCheck(value):
         at[0] = <uintptr_t><PyObject *>value
         return at + 1
-    if isinstance(value, cnp.number) and (<PyObject *>value).ob_type.tp_basicsize <= sizeof(PyObject) + 8:
+    if is_word_sized_number(value):
         at[0], at[1], at[2] = SCALAR_TAG, <uintptr_t>(<PyObject *>value).ob_type, 0
         cnp.PyArray_ScalarAsCtype(value, at + 2)
         return at + 3
