@@ -38,6 +38,9 @@ export PATH=/usr/lib/ccache:$PATH CCACHE_DIR=$TOOLS/ccache
 export CC=gcc
 export CFLAGS=-g0
 
+# Mirrors of the model hub often ask for a timeout of decades, which overflows in httpcore2 2.19. A day is enough.
+export HF_HUB_ETAG_TIMEOUT=86400
+
 # Scripts that one run starts inherit this, and so share their builds.
 export QKERNELS_RUN=${QKERNELS_RUN:-$(date +%s%N)}
 
