@@ -111,7 +111,11 @@ PEAK(peak_int8, vi32, 4, _mm512_dpbusd_epi32((native)sum[i], (native)a, (native)
 #elif defined(__AVXVNNI__)
 PEAK(peak_int8, vi32, 4, _mm256_dpbusd_avx_epi32((native)sum[i], (native)a, (native)b))
 #elif defined(__AVX2__)  // the fastest way, which saturates on codes of 8 bits
-PEAK(peak_int8, vi32, 4, (sum[i] + MM2(madd_epi16, MM2(maddubs_epi16, sum[(i + SUMS / 2) % SUMS], b), a)))
+QK_INLINE vi32 unknown(vi32 v) {  // so that no product is left out as a repetition
+  PIN(v);
+  return v;
+}
+PEAK(peak_int8, vi32, 4, (sum[i] + MM2(madd_epi16, MM2(maddubs_epi16, unknown(a), b), b)))
 #elif defined(__ARM_FEATURE_DOTPROD)
 PEAK(peak_int8, vi32, 4, vdotq_s32(sum[i], (int8x16_t)a, (int8x16_t)b))
 #endif

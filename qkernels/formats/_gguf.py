@@ -84,8 +84,10 @@ def from_gguf(tensor: Any) -> PackedWeights:
 
     A layer's tensor becomes weights of shape `(in_features, out_features)`, and a tensor of experts has a batch axis.
 
-    >>> tensors = {t.name: t for t in gguf.GGUFReader("model.gguf").tensors}  # doctest: +SKIP
-    >>> w = qk.from_gguf(tensors["blk.0.attn_q.weight"])  # doctest: +SKIP
+    >>> tensors = {t.name: t for t in gguf.GGUFReader("model.gguf").tensors}
+    >>> w = qk.from_gguf(tensors["blk.0.attn_q.weight"])
+    >>> w.shape, w.bits
+    ((64, 16), 4)
     """
     if not all(hasattr(tensor, name) for name in ("tensor_type", "shape", "data")):
         raise TypeError(f"tensor is a {type(tensor).__name__}; it must be one of a gguf.GGUFReader's tensors")

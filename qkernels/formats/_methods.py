@@ -106,7 +106,8 @@ def _read_fp8(block: Any, layer: Layer) -> PackedWeights:
     scale = scale.reshape(scale.shape + (1,) * (codes.ndim - scale.ndim))
     n, k = codes.shape[-2:]
     block_rows, block_columns = block or (None, None)
-    group_size = None if scale.shape[-1] == 1 else group_size_of(k, scale.shape[-1], block_columns)
+    groups = np.size(scale, -1)
+    group_size = None if groups == 1 else group_size_of(k, groups, block_columns)
     return pack_weights(codes.mT, spread_over_columns(scale, n, block_rows), group_size=group_size)
 
 

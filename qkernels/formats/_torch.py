@@ -21,8 +21,8 @@ def _as_codes(zero_point: Any, dtype: np.dtype[Any]) -> Any:
 def from_torch(tensor: Any) -> dict[str, Any]:
     """The codes and parameters of a qint8, quint8 or qint32 tensor, as arguments for `dequantize`.
 
-    >>> parts = qk.from_torch(torch.quantize_per_tensor(torch.ones(2), 0.5, 3, torch.quint8))  # doctest: +SKIP
-    >>> parts["q"], qk.dequantize(**parts)  # doctest: +SKIP
+    >>> parts = qk.from_torch(torch.quantize_per_tensor(torch.ones(2), 0.5, 3, torch.quint8))
+    >>> parts["q"], qk.dequantize(**parts)
     (array([5, 5], dtype=uint8), array([1., 1.], dtype=float32))
     """
     if not getattr(tensor, "is_quantized", False):

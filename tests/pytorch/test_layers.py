@@ -1,7 +1,6 @@
 """qkernels.torch: what is swapped, what is left alone, and what the layers survive."""
 
 import copy
-import doctest
 import io
 import pickle
 
@@ -13,8 +12,7 @@ from texts import PARAGRAPHS
 torch = pytest.importorskip("torch")
 nn = torch.nn
 
-import qkernels.torch  # noqa: E402
-from qkernels.torch import Embedding, Linear, _calibration, quantize  # noqa: E402
+from qkernels.torch import Linear, _calibration, quantize  # noqa: E402
 
 IDS = torch.tensor([[0, 3, 49, 7]])
 
@@ -39,12 +37,6 @@ def assert_near(got, want, tolerance=0.03):
 
 def test_importing_qkernels_does_not_import_torch():
     assert_runs("import sys; assert 'torch' not in sys.modules")
-
-
-@pytest.mark.parametrize("public", [Embedding, Linear, quantize])
-def test_docstrings(public):
-    examples = doctest.DocTestParser().get_doctest(public.__doc__, {"torch": torch, "qkernels": qkernels}, "", None, 0)
-    assert doctest.DocTestRunner().run(examples)[0] == 0 < len(examples.examples)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
