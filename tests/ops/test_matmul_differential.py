@@ -1,12 +1,14 @@
 """Seeded random matmuls against the reference: exact where that is promised, and else within the bounds."""
 
+import itertools
 import pickle
 
 import ml_dtypes
 import numpy as np
+import pytest
 import reference as ref
 from random_weights import random_problem, random_sizes, random_weights
-from support import FLOATS, INTEGERS, assert_same, broadcast_part, cases, draw_machine, pick, scattered, values
+from support import FLOATS, INTEGERS, assert_same, broadcast_part, cases, draw_machine, guarded, pick, scattered, values
 
 import qkernels as qk
 
@@ -153,3 +155,18 @@ def test_weights_come_back_out(backend):
         assert_same(packed.take(columns), want[..., columns].swapaxes(-1, -2), f"case {index}")
         assert_same(packed.unpack()["codes"], parts["codes"], f"case {index}")
         assert qk.pack_weights(**packed.unpack()) == packed, f"case {index}"
+
+
+@pytest.mark.parametrize("bits", [2, 4, 6, 8])
+@pytest.mark.parametrize("group_size", [8, 32, None])
+def test_no_tile_reaches_past_the_last_column(matmul_backend, bits, group_size):
+    """Odd groups and a narrow last sheet go another way, whose tiles may be wider."""
+    rng = np.random.default_rng(0)
+    for n, rows, compute in itertools.product([32, 40, 64, 96, 104, 160, 232], [1, 2, 5], COMPUTE):
+        codes = rng.integers(0, 1 << bits, (64, n), np.uint8)
+        scale = None if group_size is None else np.ones((64 // group_size, n), np.float32)
+        packed = qk.pack_weights(codes, scale, 1, bits=bits, group_size=group_size)
+        for x in (np.full((rows, 64), 127, np.float32), np.full((rows, 64), 127, np.uint8)):
+            out = guarded(np.zeros((rows, n), np.float32))
+            qk.matmul(x, packed, compute=compute if x.dtype == np.float32 else "f32", out=out)
+            np.testing.assert_allclose(out, x.astype(float) @ (codes - 1.0), rtol=1e-4, atol=1)

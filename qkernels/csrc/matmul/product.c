@@ -41,11 +41,18 @@ static void choose_tiles(tiling *tiles, const qk_schedule *schedule, ptrdiff_t r
   }
 }
 
+// Of the tiles for codes in place, and of those for codes that must be prepared first. A tile that lacks sheets still
+// writes their totals.
+static ptrdiff_t widest_tile(const qk_schedule *schedule, ptrdiff_t rows) {
+  tiling in_place, prepared;
+  choose_tiles(&in_place, schedule, rows, true, true);
+  choose_tiles(&prepared, schedule, rows, false, false);
+  return QK_MAX(in_place.sheets, prepared.sheets) * QK_SHEET;
+}
+
 ptrdiff_t qk_columns_written(const qk_schedule *schedule, ptrdiff_t rows, ptrdiff_t columns) {
   if (schedule->is_small || schedule->is_thin) return columns;
-  tiling tiles;
-  choose_tiles(&tiles, schedule, rows, true, true);
-  return qk_round_up(columns, tiles.sheets * QK_SHEET);
+  return qk_round_up(columns, widest_tile(schedule, rows));
 }
 
 static qk_plain plain_sheets(const qk_matmul_task *task, ptrdiff_t column, ptrdiff_t k, int sheets) {
@@ -209,8 +216,8 @@ void qk_multiply_span(const qk_matmul_task *task, const qk_span *span) {
   const bool ends_narrow = qk_sheet_of(task->schedule->format, task->matrix, end - 1).width < QK_SHEET;
   if (!ends_narrow) return multiply_columns(task, span, &tiles, task->first_column, end);
 
-  // A tile that lacks sheets still writes their totals, so those that would share one with the narrow sheet go its way.
-  const ptrdiff_t tile_columns = tiles.sheets * QK_SHEET;
+  // The sheets that could share a tile with the narrow one go its way.
+  const ptrdiff_t tile_columns = widest_tile(task->schedule, task->rows);
   const ptrdiff_t last_tile = task->first_column + (task->columns - 1) / tile_columns * tile_columns;
   multiply_columns(task, span, &tiles, task->first_column, last_tile);
   choose_tiles(&tiles, task->schedule, task->rows, false, in_sixteens);
