@@ -16,6 +16,11 @@ def check_compute(compute: Any) -> None:
         raise ValueError(f"compute is {compute!r}; it must be one of {', '.join(get_args(Compute.__value__))}")
 
 
+def key_of(prefix: str, part: str) -> str:
+    """The header takes the float weight's key. So a float layer refuses the state, where it would else stay random."""
+    return f"{prefix}weight" if part == "header" else f"{prefix}weight_{part}"
+
+
 class _Layer(nn.Module):
     """`is_transposed` says that the float weight was `(in, out)`, as that of Hugging Face's Conv1D is."""
 
@@ -53,13 +58,13 @@ class _Layer(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination |= {f"{prefix}weight_{name}": tensor for name, tensor in self._matrix.to_tensors().items()}
+        destination |= {key_of(prefix, name): tensor for name, tensor in self._matrix.to_tensors().items()}
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         _, _, missing, _, errors = arguments
-        start = f"{prefix}weight_"
-        own = {key.removeprefix(start): value for key, value in state.items() if key.startswith(start)}
-        if absent := [start + name for name in ("header", "balance") if name not in own]:
+        start = f"{prefix}weight"
+        own = {key[len(start) + 1 :] or "header": value for key, value in state.items() if key.startswith(start)}
+        if absent := [key_of(prefix, name) for name in ("header", "balance") if name not in own]:
             missing += absent
         else:
             try:

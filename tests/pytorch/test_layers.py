@@ -182,3 +182,11 @@ def test_real_models(name, kind):
         assert kl_divergence(want, quantize(model)(ids, labels=ids).logits[0]) < 0.006
     assert model.generate(ids[:, :20], min_new_tokens=3, max_new_tokens=3).shape[1] >= 3
     assert not any(isinstance(layer, nn.Linear | nn.Embedding | transformers.Conv1D) for layer in model.modules())
+
+
+def test_a_float_model_refuses_a_quantized_state():
+    def model():
+        return torch.nn.Sequential(torch.nn.Linear(8, 4))
+
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
+        model().load_state_dict(quantize(model()).state_dict(), strict=False)
