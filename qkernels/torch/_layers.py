@@ -158,6 +158,13 @@ class Embedding(_Layer):
             return vectors.masked_fill(input.eq(self._zero_index).unsqueeze(-1), 0)
         return vectors
 
+    def get_extra_state(self) -> Tensor:
+        """Whether the padding vector is zero belongs to the weights, so it is saved with them."""
+        return torch.tensor(self._zero_index is not None)
+
+    def set_extra_state(self, is_padding_zero: Tensor) -> None:
+        self._zero_index = self.padding_idx if is_padding_zero else None
+
     def _get_name(self) -> str:
         return "QuantizedEmbedding"
 

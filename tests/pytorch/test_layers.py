@@ -190,3 +190,16 @@ def test_a_float_model_refuses_a_quantized_state():
 
     with pytest.raises(RuntimeError, match=r"size mismatch for 0\.weight"):
         model().load_state_dict(quantize(model()).state_dict(), strict=False)
+
+
+@pytest.mark.parametrize("saved_padding", [0.0, 1.0])
+def test_the_padding_vector_is_that_of_the_loaded_state(saved_padding):
+    def model(padding):
+        table = torch.nn.Embedding(5, 64, padding_idx=2)
+        table.weight.data[2] = padding
+        return quantize(torch.nn.Sequential(table))
+
+    saved, restored = model(saved_padding), model(1 - saved_padding)
+    restored.load_state_dict(saved.state_dict())
+    assert torch.equal(restored(torch.arange(5)), saved(torch.arange(5)))
+    assert bool(restored(torch.tensor(2)).any()) == bool(saved_padding)
