@@ -17,8 +17,13 @@ def check_compute(compute: Any) -> None:
 
 
 def key_of(prefix: str, part: str) -> str:
-    """The header takes the float weight's key. So a float layer refuses the state, where it would else stay random."""
+    """The header takes the float weight's key, so that a float layer refuses the state and is not left random."""
     return f"{prefix}weight" if part == "header" else f"{prefix}weight_{part}"
+
+
+def part_of(prefix: str, key: str) -> str:
+    """The inverse of `key_of`."""
+    return "header" if key == key_of(prefix, "header") else key.removeprefix(f"{prefix}weight_")
 
 
 class _Layer(nn.Module):
@@ -63,7 +68,7 @@ class _Layer(nn.Module):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *arguments: Any) -> None:
         _, _, missing, _, errors = arguments
         start = f"{prefix}weight"
-        own = {key[len(start) + 1 :] or "header": value for key, value in state.items() if key.startswith(start)}
+        own = {part_of(prefix, key): value for key, value in state.items() if key.startswith(start)}
         if absent := [key_of(prefix, name) for name in ("header", "balance") if name not in own]:
             missing += absent
         else:

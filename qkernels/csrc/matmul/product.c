@@ -41,8 +41,8 @@ static void choose_tiles(tiling *tiles, const qk_schedule *schedule, ptrdiff_t r
   }
 }
 
-// Of the tiles for codes in place, and of those for codes that must be prepared first. A tile that lacks sheets still
-// writes their totals.
+// The most columns that one tile writes, whether it reads its codes in place or prepared. It writes them all, even
+// where the matrix ends sooner.
 static ptrdiff_t widest_tile(const qk_schedule *schedule, ptrdiff_t rows) {
   tiling in_place, prepared;
   choose_tiles(&in_place, schedule, rows, true, true);

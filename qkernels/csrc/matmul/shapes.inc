@@ -36,8 +36,8 @@
 #define UNPACKS(kind, source) ((kind) != BYTES && (source) != QK_FROM_EXPANDED)
 #define MOST_SUMS(kind, source) (UNPACKS(kind, source) ? REGISTERS / 2 : REGISTERS * 3 / 4)
 #define IS_ORDERED(kind, source) (((kind) == FLOATS || (kind) == BF16) && (source) != QK_FROM_EXPANDED)
-// One row waits for memory, which serves the CPUs that stop at AVX2 faster in two streams. The other widths have no
-// registers for a second sheet.
+// A product of one row waits for memory. With AVX2, reading two sheets at once gets the weights sooner. Codes of other
+// widths take too many registers to unpack for that.
 #define READS_TWO_SHEETS(source) (VBYTES == 32 && ((source) == QK_FROM_8_BITS || (source) == QK_FROM_4_BITS))
 #define ONE_ROW_VECTORS(kind, source) \
   (IS_ORDERED(kind, source) || READS_TWO_SHEETS(source) ? MOST_VECTORS : SHEET_VECTORS)
